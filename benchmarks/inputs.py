@@ -1,0 +1,46 @@
+"""Makes the input that a file name describes: DTYPE-SIZE[-TENSORS][-TRAIT].EXTENSION."""
+
+import re
+import sys
+from pathlib import Path
+
+import h5py
+import ml_dtypes  # noqa: F401  (registers its names with NumPy)
+import numpy as np
+from safetensors.numpy import save_file
+
+
+def values_for(dtype, size, trait):
+    amount, unit = re.fullmatch(r"(\d+)([KMG])", size).groups()
+    count = int(amount) * 1024 ** (1 + "KMG".index(unit)) // dtype.itemsize
+    random = np.random.default_rng(0)
+    piece = random.standard_normal(min(count, 1 << 24), np.float32)
+    if trait == "near":
+        piece *= 1 + 1e-6 * random.standard_normal(piece.size, np.float32)
+    if trait in ("somenan", "allnan"):
+        piece[random.random(piece.size) < (0.01 if trait == "somenan" else 1)] = np.nan
+    return np.resize((piece * 30 if dtype.kind == "i" else piece).astype(dtype), count)
+
+
+def make(path):
+    dtype, size, *rest = path.stem.split("-")
+    tensors = int(rest.pop(0)) if rest and rest[0].isdigit() else 1
+    values = values_for(np.dtype(dtype), size, "".join(rest))
+    parts = {f"layers.{i}.weight": part for i, part in enumerate(values.reshape(tensors, -1, 1024))}
+    if path.suffix == ".npy":
+        np.save(path, values.reshape(-1, 1024))
+    elif path.suffix == ".safetensors":
+        save_file(parts, path, {"format": "pt"})
+    elif path.suffix == ".pt":
+        import torch
+
+        torch.save({name: torch.from_numpy(part.copy()) for name, part in parts.items()}, path)
+    else:
+        packing = {"chunks": (256, 1024), "compression": "gzip", "shuffle": True} if "gzip" in rest else {}
+        with h5py.File(path, "w") as file:
+            for name, part in parts.items():
+                file.create_dataset(name, data=part, **packing)
+
+
+if __name__ == "__main__":
+    make(Path(sys.argv[1]))

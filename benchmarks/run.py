@@ -1,0 +1,42 @@
+"""Prints the tables of docs/performance.md: `python benchmarks/run.py FOLDER [SUITE...]`.
+
+Inputs are made in FOLDER once, and kept.
+"""
+
+import argparse
+from pathlib import Path
+
+from harness import cost, heading, input_file, peer, race, ratio, row, tensorcheck
+
+
+def scan(folder, rounds):
+    heading("input", "time", "memory", "faster than the NumPy script", "over the floor")
+    for title, name in {
+        "2 GiB float32 .npy": "float32-2G.npy",
+        "205 MiB of the same": "float32-205M.npy",
+        "2 GiB bfloat16 safetensors, 64 tensors": "bfloat16-2G-64.safetensors",
+        "256 MiB gzip + shuffle HDF5, 1 MiB chunks": "float32-256M-gzip.h5",
+        "20,000 tensors of 1,024 values": "float32-80000K-20000.safetensors",
+        "4 KB .npy": "float32-4K.npy",
+    }.items():
+        path = input_file(folder, name)
+        commands = {
+            "ours": tensorcheck("scan", path),
+            "numpy": peer("numpy_scan", path),
+            "floor": peer("floor", path),
+        }
+        ours, numpy, floor = race(commands, rounds).values()
+        row(title, *cost(ours), ratio(numpy, ours), ratio(ours, floor))
+
+
+SUITES = {suite.__name__: suite for suite in [scan]}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for suite in arguments.suites or SUITES:
+        SUITES[suite](arguments.folder, arguments.rounds)

@@ -1,0 +1,25 @@
+"""Tells whether the numbers in tensors and tensor files are healthy."""
+
+__version__ = "0.1.0"
+
+# Each name is imported on first use, so that importing this package costs nothing.
+_HOMES = {
+    "scan": "api.checks",
+    "check_numerics": "api.checks",
+    "NumericsError": "core.errors",
+    "TensorcheckError": "core.errors",
+    "Report": "core.report",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tensorcheck' has no attribute '{name}'")
+    from importlib import import_module
+
+    return globals().setdefault(name, getattr(import_module(f"{__name__}.{_HOMES[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from tensorcheck.cli.main import run
+
+run()

@@ -1,0 +1,1 @@
+"""The functions that `import tensorcheck` offers. Import them from there."""

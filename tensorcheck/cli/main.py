@@ -1,0 +1,106 @@
+"""The entry point. It loads only the command that is run, and maps every way of ending to an exit code."""
+
+import gc
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import click
+
+import tensorcheck
+from tensorcheck.core import words
+from tensorcheck.core.errors import TensorcheckError, cause_of
+
+COMMANDS = ("scan",)
+COULD_NOT_CHECK, INTERRUPTED = 2, 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"{__package__}.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not ctx.resilient_parsing:
+            hint = (
+                f". Did you mean 'scan {args[0]}'?"
+                if os.path.exists(args[0])
+                else words.suggestion(args[0], COMMANDS)
+            )
+            ctx.fail(f"no such command '{args[0]}'{hint}")
+        return super().resolve_command(ctx, args)
+
+
+def _print_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted and not ctx.resilient_parsing:
+        from tensorcheck.numerics import kernels
+
+        click.echo(f"tensorcheck {tensorcheck.__version__} (kernel: {kernels.describe()})")
+        ctx.exit()
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.option(
+    "--version", is_flag=True, is_eager=True, expose_value=False, callback=_print_version,
+    help="Show the version, and which kernel is in use.",
+)  # fmt: skip
+def cli() -> None:
+    """Tell whether the numbers in tensor files are healthy.
+
+    \b
+    Example:
+      tensorcheck scan model.safetensors
+
+    Exit codes: 0 checked and fine, 1 the data failed a check, 2 could not check, 130 interrupted.
+    """
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Click and Python exit with 1 on errors of their own, which would read as a finding."""
+    try:
+        return int(cli.main(list(arguments), "tensorcheck", standalone_mode=False) or 0)
+    except (KeyboardInterrupt, click.Abort):
+        click.echo("Interrupted", err=True)
+        return INTERRUPTED
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        _complain(error.format_message())
+        click.echo(f"See '{context.command_path if context else 'tensorcheck'} --help'.", err=True)
+    except SystemExit as stop:  # Shell completion ends so, and so does click on a closed pipe.
+        return COULD_NOT_CHECK if stop.code else 0
+    except Exception as error:
+        if "--debug" in arguments:
+            import traceback
+
+            traceback.print_exc()
+        known = isinstance(error, TensorcheckError | OSError)
+        _complain(cause_of(error) if known else f"internal error, which --debug explains: {cause_of(error)}")
+    return COULD_NOT_CHECK
+
+
+def _complain(message: str) -> None:
+    from tensorcheck.render.page import inert
+
+    click.echo(f"tensorcheck: error: {inert(' '.join(message.split()))}", err=True)
+
+
+def run() -> None:
+    if sys.argv[1:2] not in (["gradcheck"], ["eval"]):
+        # OpenBLAS's idle threads spin, on the cores that ours need.
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # Imports and reports make many objects and few cycles, so collecting often is wasted work.
+    gc.set_threshold(200_000, 50, 100)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that unfinished outputs are removed.
+    code = main(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)

@@ -1,0 +1,103 @@
+"""Flags that several commands share. Each group of them becomes one validated setting."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tensorcheck.core.dtypes import parse_dtype
+from tensorcheck.core.errors import UsageError
+from tensorcheck.core.tensor import ReadOptions
+from tensorcheck.engine.engine import Engine
+from tensorcheck.jobs.inputs import Selection
+from tensorcheck.jobs.nonfinite import Allowance
+
+if TYPE_CHECKING:
+    from tensorcheck.core.conditions import Condition
+
+Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+
+
+class Parsed(click.ParamType):
+    """A value that one of our own parsers reads."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except UsageError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _condition(text: str) -> "Condition":
+    from tensorcheck.core.conditions import Condition
+
+    return Condition(text)
+
+
+DTYPE = Parsed("DTYPE", parse_dtype)
+CONDITION = Parsed("COND", _condition)
+
+
+def setting(name: str, build: Callable[..., Any], *flags: Decorator) -> Decorator:
+    """Passes a command `name`: what `build` makes of the flags that its parameters name."""
+    fields = build.__code__.co_varnames[: build.__code__.co_argcount]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_setting(**values: Any) -> Any:
+            built = build(*(values.pop(field) for field in fields))
+            return command(**values, **{name: built})
+
+        return functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), with_setting)  # type: ignore[arg-type]
+
+    return decorate
+
+
+assume_dtype = click.option(
+    "--assume-dtype", type=DTYPE, help="The type of raw bytes, such as bfloat16 in an .npy."
+)
+
+selection = setting(
+    "selection",
+    lambda include, exclude, exclude_file, assume_dtype, follow_external: Selection(
+        include, exclude, exclude_file, ReadOptions(assume_dtype, follow_external)
+    ),
+    click.option("--include", metavar="GLOB", multiple=True, help="Only tensors whose names match."),
+    click.option("--exclude", metavar="GLOB", multiple=True, help="Not tensors whose names match."),
+    click.option("--exclude-file", metavar="GLOB", multiple=True, help="Not files or folders that match."),
+    assume_dtype,
+    click.option("--follow-external", is_flag=True, help="Follow HDF5 references out of the file's folder."),
+)
+
+
+def _engine(threads: int | None) -> Engine:
+    if not sys.stderr.isatty():
+        return Engine(threads)
+    from tensorcheck.cli.progress import ProgressBar
+
+    return Engine(threads, ProgressBar())
+
+
+engine = setting(
+    "engine",
+    _engine,
+    click.option(
+        "--threads", type=click.IntRange(1, 1024), metavar="N", help="The default is one a core, up to 16."
+    ),
+)
+
+allow = click.option(
+    "--allow",
+    type=Parsed("GLOB:KIND", Allowance.parse),
+    multiple=True,
+    help="Accept nan, inf, +inf or -inf in the tensors that match.",
+)
+allow_fill = click.option(
+    "--allow-fill", is_flag=True, help="Accept NaN or Inf that is a declared fill value."
+)

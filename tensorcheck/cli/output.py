@@ -1,0 +1,96 @@
+"""Prints a command's report, writes further ones, and turns its status into the exit code."""
+
+import contextlib
+import functools
+import os
+import sys
+from typing import Any
+
+import click
+
+from tensorcheck.cli.options import Command, Parsed
+from tensorcheck.core.errors import TensorcheckError, UsageError, cause_of
+from tensorcheck.core.report import Problem, Report, make_strict
+from tensorcheck.render import OUTPUTS, render
+from tensorcheck.render.page import ViewOptions
+
+EXIT_CODES = {"ok": 0, "failed": 1, "error": 2}
+
+
+def _destination(text: str) -> tuple[str, str]:
+    output, _, path = text.partition(":")
+    if output not in OUTPUTS or not path:
+        raise UsageError(f"'{text}' is not FORMAT:PATH, where FORMAT is one of {', '.join(OUTPUTS)}")
+    return output, path
+
+
+def reporting(command: Command) -> Command:
+    """For a command that returns a Report. If it has a --sort flag, that is the view's."""
+
+    @click.option("--format", "output", type=click.Choice(OUTPUTS), default="text", help="What to print.")
+    @click.option(
+        "--report", "further", type=Parsed("FORMAT:PATH", _destination), multiple=True,
+        help="Also write a report to a file.",
+    )  # fmt: skip
+    @click.option(
+        "--top", type=click.IntRange(0), default=20, metavar="N", help="Rows to show: 20, or 0 for all."
+    )
+    @click.option("--strict", is_flag=True, help="Fail on warnings too.")
+    @click.option("--debug", is_flag=True, help="Show the traceback of an internal error.")
+    @functools.wraps(command)
+    def run(output: str, further: list[tuple[str, str]], top: int, debug: bool, **values: Any) -> int:
+        options, strict = ViewOptions(top, values.pop("sort", None)), values.pop("strict")
+        try:
+            report = command(**values)
+        except TensorcheckError as error:
+            if debug or (output == "text" and not further):
+                raise
+            report = Report(
+                click.get_current_context().command.name or "", errors=[Problem(None, None, str(error))]
+            )
+        if strict:
+            make_strict(report)
+        for kind, path in further:
+            _write(kind, path, report, options)
+        _print(output, report, options)
+        return EXIT_CODES[report.status]
+
+    return run
+
+
+def is_strict() -> bool:
+    """For jobs that must know before they write."""
+    return bool(click.get_current_context().params["strict"])
+
+
+def _write(output: str, path: str, report: Report, options: ViewOptions) -> None:
+    try:
+        if any(
+            os.path.exists(path) and os.path.exists(file["path"]) and os.path.samefile(path, file["path"])
+            for file in report.body.get("files", ())
+        ):
+            raise UsageError("it is one of the inputs")
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(render(output, report, options))
+    except (OSError, UsageError) as error:
+        report.errors.append(Problem(path, None, f"cannot write the report: {cause_of(error)}"))
+
+
+def _print(output: str, report: Report, options: ViewOptions) -> None:
+    if sys.stdout is None:
+        return
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        if output == "text" and sys.stdout.isatty():
+            from rich.console import Console
+
+            from tensorcheck.render.terminal import draw
+
+            draw(report, options, Console(highlight=False, markup=False, emoji=False))
+        else:
+            sys.stdout.write(render(output, report, options))
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has seen enough. Python would complain again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

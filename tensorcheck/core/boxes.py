@@ -1,0 +1,90 @@
+"""Boxes: the rectangular parts of a tensor in which it is read."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]
+
+BLOCK_BYTES = 1 << 20  # Small enough to be in the cache still when the kernel reads it.
+BLOCK_VALUES = 1 << 19  # Bounds the temporaries of work that widens small types.
+
+
+def whole(shape: Shape) -> Box:
+    return tuple([slice(0, length) for length in shape])
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple([side.stop - side.start for side in box])
+
+
+def origin(box: Box) -> Shape:
+    return tuple([side.start for side in box])
+
+
+def hull(a: Box, b: Box) -> Box:
+    return tuple([slice(min(p.start, q.start), max(p.stop, q.stop)) for p, q in zip(a, b, strict=True)])
+
+
+def overlap(a: Box, b: Box) -> Box | None:
+    shared = tuple([slice(max(p.start, q.start), min(p.stop, q.stop)) for p, q in zip(a, b, strict=True)])
+    return shared if all(side.start < side.stop for side in shared) else None
+
+
+def within(box: Box, outer: Box) -> Box:
+    """The box, in the coordinates of a block that holds `outer`."""
+    return tuple([slice(p.start - q.start, p.stop - q.start) for p, q in zip(box, outer, strict=True)])
+
+
+def c_strides(shape: Shape, itemsize: int) -> Shape:
+    strides = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= length
+    return tuple(strides[::-1])
+
+
+def tile_of(shape: Shape, itemsize: int, grain: Shape | None = None) -> Shape:
+    """A block's shape for data in C order: whole grains, from the last axis back, up to the size of a block."""
+    tile = [max(1, min(pair)) for pair in zip(grain or (1,) * len(shape), shape, strict=True)]
+    budget = min(BLOCK_VALUES, BLOCK_BYTES // max(itemsize, 1))
+    for axis in reversed(range(len(shape))):
+        tile[axis] = max(1, min(shape[axis], tile[axis] * max(1, budget // math.prod(tile))))
+        if tile[axis] < shape[axis]:
+            break
+    return tuple(tile)
+
+
+def grid(region: Box, tile: Shape, order: Sequence[int] | None = None) -> Iterator[Box]:
+    """The cells of a grid that starts at index 0, cut to a region. `order` lists the axes, slowest first."""
+    axes = range(len(region)) if order is None else order
+    box = list(region)
+
+    def cells(depth: int) -> Iterator[Box]:
+        if depth == len(axes):
+            yield tuple(box)
+            return
+        axis = axes[depth]
+        side, step = region[axis], tile[axis]
+        for start in range(side.start - side.start % step, side.stop, step):
+            box[axis] = slice(max(start, side.start), min(start + step, side.stop))
+            yield from cells(depth + 1)
+
+    return cells(0) if all(shape_of(region)) else iter(())
+
+
+def first_outside(parts: Sequence[Box], shape: Shape) -> Shape:
+    """The first index in C order that none of some disjoint boxes holds. There must be one."""
+    if not shape:
+        return ()
+    covered = {0: 0}  # How the number of values held at an index of the first axis changes there.
+    for part in parts:
+        size = math.prod(shape_of(part[1:]))
+        covered[part[0].start] = covered.get(part[0].start, 0) + size
+        covered[part[0].stop] = covered.get(part[0].stop, 0) - size
+    held = 0
+    for at in sorted(covered):
+        held += covered[at]
+        if held < math.prod(shape[1:]):
+            break
+    return at, *first_outside([part[1:] for part in parts if part[0].start <= at < part[0].stop], shape[1:])

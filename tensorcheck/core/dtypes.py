@@ -1,0 +1,219 @@
+"""The table of number types. It describes them by their bits, so that ml_dtypes is rarely imported."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tensorcheck.core import words
+from tensorcheck.core.errors import UsageError
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+
+class Layout(NamedTuple):
+    """A type as the kernels see it. The last three fields are bit patterns, or 0 where there is none."""
+
+    kind: str
+    bits: int
+    mantissa: int = 0
+    bias: int = 0
+    largest: int = 0
+    inf: int = 0
+    nan: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    name: str
+    kind: Literal["float", "complex", "int", "uint", "bool"]
+    layout: Layout  # Of one part, for a complex type.
+    storage: np.dtype[Any]  # What a block holds: raw bits, where NumPy has no such type.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return parse_dtype, (self.name,)  # Types are compared by identity, also on a worker.
+
+    def __str__(self) -> str:
+        return self.name
+
+    @cached_property
+    def inexact(self) -> bool:
+        return self.kind in ("float", "complex")
+
+    @property
+    def bits(self) -> int:
+        return self.layout.bits * (2 if self.kind == "complex" else 1)
+
+    @property
+    def narrow(self) -> bool:
+        """Whether it is a float type, or a pair of them, of fewer than 32 bits."""
+        return self.inexact and self.layout.bits < 32
+
+    @property
+    def in_numpy(self) -> bool:
+        return self.storage.name == self.name
+
+    @cached_property
+    def part(self) -> "DType":
+        """The type of a complex type's real part. Any other type is its own."""
+        return DTYPES[f"float{self.layout.bits}"] if self.kind == "complex" else self
+
+    @property
+    def epsilon(self) -> float:
+        return 2.0**-self.layout.mantissa
+
+    @property
+    def smallest_normal(self) -> float:
+        return math.ldexp(1, (self is not E8M0) - self.layout.bias)
+
+    @property
+    def smallest(self) -> float:
+        return self.smallest_normal * self.epsilon
+
+    @cached_property
+    def largest(self) -> int | float:
+        """The largest finite value; infinity for a long double, whose own is beyond a float."""
+        if not self.inexact:
+            return 1 if self.kind == "bool" else (1 << self.bits - (self.kind == "int")) - 1
+        if self.layout.bits > 64:
+            return math.inf
+        exponent, fraction = divmod(self.layout.largest, 1 << self.layout.mantissa)
+        return math.ldexp(1 + fraction * self.epsilon, exponent - self.layout.bias)
+
+    @property
+    def lowest(self) -> int | float:
+        if self is E8M0:
+            return self.smallest
+        return -self.largest if self.inexact else -self.largest - 1 if self.kind == "int" else 0
+
+    def to_numpy(self) -> np.dtype[Any]:
+        if self.in_numpy:
+            return self.storage
+        import ml_dtypes
+
+        if not hasattr(ml_dtypes, self.name):
+            raise UsageError(f"neither NumPy nor the installed ml_dtypes has the type {self.name}")
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+        return dtype
+
+
+def _float(name: str, exponent: int, mantissa: int, specials: str, bias: int = 0, storage: str = "") -> DType:
+    bits = 1 + exponent + mantissa
+    sign = 1 << bits - 1
+    inf = sign - (1 << mantissa)
+    largest, inf, nan = {
+        "ieee": (inf - 1, inf, inf | 1 << mantissa - 1),
+        "fn": (sign - 2, 0, sign - 1),
+        "fnuz": (sign - 1, 0, sign),
+        "finite": (sign - 1, 0, 0),
+    }[specials]
+    layout = Layout("f", bits, mantissa, bias or (1 << exponent - 1) - 1, largest, inf, nan)
+    return DType(name, "float", layout, np.dtype(storage or f"u{(bits + 7) // 8}"))
+
+
+def _integers(bits: int) -> list[DType]:
+    size = (bits + 7) // 8
+    return [
+        DType(f"int{bits}", "int", Layout("i", bits), np.dtype(f"i{size}" if bits >= 8 else "u1")),
+        DType(f"uint{bits}", "uint", Layout("u", bits), np.dtype(f"u{size}")),
+    ]
+
+
+def _complex(part: DType, storage: Any) -> DType:
+    return replace(part, name=f"complex{2 * part.bits}", kind="complex", storage=np.dtype(storage))
+
+
+def _long_doubles() -> list[DType]:
+    storage = np.dtype(np.longdouble)
+    if storage.itemsize == 8:
+        return []
+    mantissa = 63 if np.longdouble(1) + np.longdouble(2) ** -64 == 1 else 112
+    real = DType(storage.name, "float", Layout("f", 8 * storage.itemsize, mantissa, 16383), storage)
+    return [real, _complex(real, np.clongdouble)]
+
+
+BOOL = DType("bool", "bool", Layout("u", 8), np.dtype(bool))
+FLOAT16 = _float("float16", 5, 10, "ieee", storage="f2")
+FLOAT32 = _float("float32", 8, 23, "ieee", storage="f4")
+FLOAT64 = _float("float64", 11, 52, "ieee", storage="f8")
+BFLOAT16 = _float("bfloat16", 8, 7, "ieee")
+# Only an exponent: no sign, no zero, no subnormals.
+E8M0 = DType("float8_e8m0fnu", "float", Layout("e", 8, 0, 127, 0xFE, 0, 0xFF), np.dtype("u1"))
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in [
+        FLOAT64,
+        FLOAT32,
+        FLOAT16,
+        BFLOAT16,
+        _float("float8_e4m3fn", 4, 3, "fn"),
+        _float("float8_e5m2", 5, 2, "ieee"),
+        _float("float8_e4m3fnuz", 4, 3, "fnuz", bias=8),
+        _float("float8_e5m2fnuz", 5, 2, "fnuz", bias=16),
+        _float("float8_e4m3b11fnuz", 4, 3, "fnuz", bias=11),
+        _float("float8_e4m3", 4, 3, "ieee"),
+        _float("float8_e3m4", 3, 4, "ieee"),
+        E8M0,
+        _float("float6_e2m3fn", 2, 3, "finite"),
+        _float("float6_e3m2fn", 3, 2, "finite"),
+        _float("float4_e2m1fn", 2, 1, "finite"),
+        _complex(FLOAT16, "u4"),
+        _complex(FLOAT32, "c8"),
+        _complex(FLOAT64, "c16"),
+        *_long_doubles(),
+        *(dtype for bits in (8, 16, 32, 64, 4, 2) for dtype in _integers(bits)),
+        BOOL,
+    ]
+}
+
+_SHORT_FORMS = {
+    "float64": "fp64 f64 double",
+    "float32": "fp32 f32 single",
+    "float16": "fp16 f16 half",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "e4m3 e4m3fn",
+    "float8_e5m2": "e5m2",
+    "float8_e4m3fnuz": "e4m3fnuz",
+    "float8_e5m2fnuz": "e5m2fnuz",
+    "float8_e8m0fnu": "e8m0",
+    "float4_e2m1fn": "e2m1",
+    "complex64": "c64",
+    "complex128": "c128",
+    "int16": "i16",
+    "int32": "i32",
+    "int64": "i64",
+    "uint16": "u16",
+    "uint32": "u32",
+    "uint64": "u64",
+    np.dtype(np.longdouble).name: "longdouble",
+    np.dtype(np.clongdouble).name: "clongdouble",
+}
+_SPELLINGS = DTYPES | {short: DTYPES[name] for name, forms in _SHORT_FORMS.items() for short in forms.split()}
+_AMBIGUOUS = {
+    "f8": "float64, e4m3 or e5m2",
+    "fp8": "e4m3 or e5m2",
+    "float8": "e4m3 or e5m2",
+    "i8": "int8 or int64",
+    "u8": "uint8 or uint64",
+    "float": "float16, float32 or float64",
+    "int": "int8, int16, int32 or int64",
+    "complex": "complex64 or complex128",
+}
+
+
+def parse_dtype(text: str) -> DType:
+    """Looks a name up in a closed table: NumPy's own parser reads `f16` as 128 bits."""
+    key = text.strip().lower()
+    if key in _AMBIGUOUS:
+        raise UsageError(f"the dtype '{text}' is ambiguous: say {_AMBIGUOUS[key]}")
+    if key not in _SPELLINGS:
+        raise UsageError(f"unknown dtype '{text}'{words.suggestion(key, _SPELLINGS)}")
+    return _SPELLINGS[key]
+
+
+def from_numpy(dtype: np.dtype[Any]) -> DType | None:
+    """The number type of a NumPy or ml_dtypes dtype. Text, dates, records and raw bytes have none."""
+    return DTYPES.get(dtype.name)

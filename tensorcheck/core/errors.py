@@ -1,0 +1,30 @@
+"""The errors that tensorcheck raises on purpose."""
+
+
+class TensorcheckError(Exception):
+    """The base of every error that tensorcheck raises on purpose."""
+
+
+class NumericsError(TensorcheckError):
+    """The data failed a check: it holds a NaN or Inf, or an operation would make one."""
+
+
+class UsageError(TensorcheckError, ValueError):
+    """An argument, shape or option makes no sense."""
+
+
+class ReadError(TensorcheckError):
+    """A file or tensor cannot be read. Whoever catches it adds the file's name."""
+
+
+class WriteError(TensorcheckError):
+    """An output cannot be written as asked."""
+
+
+def cause_of(error: BaseException) -> str:
+    """One line for a report. Errors of other libraries keep their type, as their text alone may be cryptic."""
+    if isinstance(error, TensorcheckError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror[0].lower() + error.strerror[1:]
+    return " ".join(f"{type(error).__name__}: {error}".split())

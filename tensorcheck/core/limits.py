@@ -1,0 +1,15 @@
+"""Limits on what a file may declare. Each is far above real use, and is checked before memory is spent."""
+
+from tensorcheck.core.errors import ReadError
+
+NPY_HEADER_BYTES = 256 << 10
+JSON_HEADER_BYTES = 100_000_000
+TENSORS = 1_000_000
+AXES = 32
+NESTING = 100
+CHUNK_BYTES = 2 << 30
+
+
+def check(what: str, found: int, limit: int) -> None:
+    if found > limit:
+        raise ReadError(f"{what} is {found:,}, over the limit of {limit:,}; the file is probably corrupt")

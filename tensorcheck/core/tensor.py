@@ -1,0 +1,79 @@
+"""Descriptions of tensors and of the files that hold them. They hold no values."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from tensorcheck.core.boxes import Shape
+from tensorcheck.core.dtypes import Array, DType
+from tensorcheck.core.report import Finding, Problem
+from tensorcheck.core.source import Source, Store
+
+Role = Literal["data", "optimizer", "counter", "index", "coordinate"]
+
+
+class Gaps(NamedTuple):
+    """Elements that are not stored, and that a source's blocks therefore leave out."""
+
+    size: int
+    fill: Array  # What a reader gets in their place, 0-d.
+    first: Shape
+    are_values: bool = False  # Whether they stand for the fill value, or were never written.
+
+
+@dataclass(slots=True, eq=False)
+class Tensor:
+    name: str
+    dtype: DType
+    source: Source
+    role: Role = "data"
+    tie: Hashable = None  # Equal for all names of the same stored values.
+    missing: Array | None = None  # Values that mean "no measurement".
+    nan_is_fill: bool = False
+    gaps: Gaps | None = None
+    origin: Any = None  # What the format's writer needs to know.
+    verify: Callable[[], None] | None = None  # Checks a stored checksum.
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.source.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return (self.size * self.dtype.bits + 7) // 8
+
+
+class Skipped(NamedTuple):
+    name: str
+    reason: str
+
+
+@dataclass(eq=False)
+class TensorFile:
+    path: str
+    format: str
+    store: Store | None = None
+    tensors: list[Tensor] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)  # Members that are not numbers.
+    problems: list[Problem] = field(default_factory=list)  # Members that cannot be read.
+    warnings: list[Finding] = field(default_factory=list)
+    origin: Any = None  # What the format's writer needs to know.
+
+    def skip(self, name: str, reason: str) -> None:
+        self.skipped.append(Skipped(name, reason))
+
+    def fail(self, name: str | None, message: str) -> None:
+        self.problems.append(Problem(self.path, name, message))
+
+    def warn(self, rule: str, name: str | None, message: str) -> None:
+        self.warnings.append(Finding(rule, "warning", self.path, name, message))
+
+
+class ReadOptions(NamedTuple):
+    assume_dtype: DType | None = None  # For raw bytes whose type the file has lost.
+    follow_external: bool = False  # Whether references may leave the file's folder tree.

@@ -1,0 +1,58 @@
+"""Numbers and lists, worded for messages."""
+
+import math
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def number(value: float | Decimal | str | None, digits: int = 4) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, int | str):
+        return str(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Inf" if value > 0 else "-Inf"
+    if 10**digits <= abs(value) < 1e6:
+        return f"{value:.0f}"
+    return f"{value:.{digits}g}"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if nbytes < 1024 or unit == "TiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:.0f} {unit}" if unit == "B" or nbytes >= 100 else f"{nbytes:.1f} {unit}"
+
+
+def percent(part: float, whole: float) -> str:
+    share = 100 * part / whole
+    if 99.9 < share < 100:
+        return ">99.9%"
+    return "<0.01%" if 0 < share < 0.01 else f"{share:.3g}%"
+
+
+def shape(lengths: Sequence[int]) -> str:
+    return "×".join(map(str, lengths)) or "scalar"
+
+
+def index(position: Iterable[int]) -> str:
+    return "[" + ", ".join(map(str, position)) + "]"
+
+
+def listing(items: Sequence[str], most: int = 5, last: str = "and") -> str:
+    if len(items) > most + 1:
+        return f"{', '.join(items[:most])} and {len(items) - most:,} more"
+    return f"{', '.join(items[:-1])} {last} {items[-1]}" if len(items) > 1 else "".join(items)
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing when no name is near."""
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(typed, list(known), n=1, cutoff=0.5)
+    return f". Did you mean '{nearest[0]}'?" if nearest else ""

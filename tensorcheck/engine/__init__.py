@@ -1,0 +1,1 @@
+"""Cuts tensors into blocks, maps work over them, and merges the results in order."""

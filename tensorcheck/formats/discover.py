@@ -1,0 +1,187 @@
+"""Finds the files that paths stand for: files, folders and shard indexes."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tensorcheck.core import globs, limits, words
+from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.report import Problem
+from tensorcheck.formats.accidents import UNREAD_EXTENSIONS
+from tensorcheck.formats.stores import open_store
+from tensorcheck.formats.table import EXTENSIONS
+
+_INDEX_SUFFIXES = tuple(f"{extension}.index.json" for extension in (".safetensors", ".bin", ".pt", ".pth"))
+_NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)$")
+
+
+class Located(NamedTuple):
+    path: str
+    relative: str  # To the folder that was named: where it goes in an output folder.
+
+
+class ShardIndex(NamedTuple):
+    located: Located
+    content: dict[str, Any]
+    shards: dict[str, list[str]]  # The tensor names that each path must hold.
+
+
+@dataclass
+class Inputs:
+    files: list[Located] = field(default_factory=list)
+    indexes: list[ShardIndex] = field(default_factory=list)
+    repeats: list[tuple[Located, Located]] = field(
+        default_factory=list
+    )  # Second names of files, with the first.
+    others: list[Located] = field(default_factory=list)  # Whatever else the folders hold.
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def natural_key(text: str) -> list[tuple[int, str]]:
+    """Sorts step_200 before step_1000."""
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", text)]
+
+
+def discover(paths: Sequence[str], exclude_files: Sequence[str] = ()) -> Inputs:
+    search = _Search(exclude_files)
+    for path in paths:
+        if os.path.isdir(path):
+            search.add_folder(path)
+        else:
+            search.add_file(Located(path, os.path.basename(path)))
+    return search.finish()
+
+
+class _Search:
+    def __init__(self, exclude_files: Sequence[str]) -> None:
+        self.inputs, self.exclude_files = Inputs(), exclude_files
+        self.seen: dict[str, Located] = {}
+        self.excluded: set[str] = set()
+
+    def finish(self) -> Inputs:
+        if self.excluded:
+            self.inputs.notes.append(f"Left out by --exclude-file: {words.listing(sorted(self.excluded))}")
+        return self.inputs
+
+    def leaves_out(self, located: Located) -> bool:
+        if not any(globs.matches_path(located.path, pattern) for pattern in self.exclude_files):
+            return False
+        if located.path not in self.excluded:
+            self.excluded.add(located.path)
+            self.inputs.others.append(located)
+        return True
+
+    def add_file(self, located: Located) -> None:
+        if self.leaves_out(located):
+            return
+        first = self.seen.setdefault(os.path.realpath(located.path), located)
+        if first is not located:
+            if os.path.abspath(first.path) != os.path.abspath(located.path):
+                self.inputs.repeats.append((located, first))
+                self.inputs.notes.append(f"{located.path} is the same file as {first.path}")
+        elif located.path.lower().endswith(".index.json"):
+            self.add_index(located)
+        else:
+            self.inputs.files.append(located)
+
+    def add_index(self, located: Located) -> None:
+        try:
+            content = _read_index(located.path)
+        except (ReadError, OSError) as error:
+            self.inputs.problems.append(Problem(located.path, None, cause_of(error)))
+            return
+        index = ShardIndex(located, content, {})
+        names: dict[str, list[str]] = {}
+        for name, shard in content["weight_map"].items():
+            names.setdefault(shard, []).append(name)
+        for shard in sorted(names, key=natural_key):
+            member = Located(*(os.path.join(os.path.dirname(path), shard) for path in located))
+            index.shards[member.path] = names[shard]
+            if os.path.exists(member.path):
+                self.add_file(member)
+            elif not self.leaves_out(member):
+                message = f"the shard {shard} is missing. Finish the download or the copy"
+                self.inputs.problems.append(Problem(located.path, None, message))
+        self.inputs.indexes.append(index)
+
+    def add_folder(self, root: str) -> None:
+        paths = sorted(self.walk(root, ()), key=lambda path: (os.path.islink(path), natural_key(path)))
+        everything = [Located(path, os.path.relpath(path, root)) for path in paths]
+        unread = []
+        for located in everything:
+            name = os.path.basename(located.path).lower()
+            if name.startswith(".") or not name.endswith(EXTENSIONS + _INDEX_SUFFIXES):
+                self.inputs.others.append(located)
+                if os.path.splitext(name)[1] in UNREAD_EXTENSIONS:
+                    unread.append(located.relative)
+            elif _is_leftover_index(located.path, paths):
+                self.inputs.notes.append(
+                    f"{located.path} is left out: the folder has safetensors and none of its shards"
+                )
+            else:
+                self.add_file(located)
+        if unread:
+            self.inputs.notes.append(
+                f"Not checked in {root}, as their formats are not read: {words.listing(unread)}"
+            )
+        self.check_numbering(paths)
+
+    def walk(self, folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+        """Follows symbolic links, of which the Hugging Face cache is made. Hidden folders are tools' own."""
+        if (real := os.path.realpath(folder)) in ancestors:
+            return
+        try:
+            entries = list(os.scandir(folder))
+        except OSError as error:
+            self.inputs.problems.append(Problem(folder, None, cause_of(error)))
+            return
+        for entry in entries:
+            path = entry.path.removeprefix("./")
+            if not os.path.isdir(path):
+                yield path
+            elif not entry.name.startswith("."):
+                yield from self.walk(path, (*ancestors, real))
+
+    def check_numbering(self, paths: list[str]) -> None:
+        """Shards say in their names how many there are, which shows a missing one even without an index."""
+        known = {*paths, *(shard for index in self.inputs.indexes for shard in index.shards)}
+        shards = (_NUMBERED_SHARD.match(path) for path in paths if path.lower().endswith(EXTENSIONS))
+        for stem, tail, total in sorted({(found[1], found[3], int(found[4])) for found in shards if found}):
+            first = 0 if f"{stem}00000{tail}" in known and f"{stem}{total:05}{tail}" not in known else 1
+            names = (f"{stem}{number:05}{tail}" for number in range(first, first + total))
+            gone = [name for name in names if name not in known and not self.leaves_out(Located(name, name))]
+            if gone:
+                message = (
+                    f"missing, with {len(gone) - 1:,} more shards" if gone[1:] else "the shard is missing"
+                )
+                self.inputs.problems.append(
+                    Problem(gone[0], None, f"{message}. Finish the download or the copy")
+                )
+
+
+def _is_leftover_index(path: str, paths: list[str]) -> bool:
+    """Downloading a model's safetensors and all its JSON brings the index of its .bin shards too."""
+    if not path.endswith(".bin.index.json"):
+        return False
+    stem, folder = path.removesuffix(".bin.index.json"), os.path.dirname(path)
+    beside = [other for other in paths if os.path.dirname(other) == folder]
+    has_shards = any(other.startswith(stem) and other.endswith(".bin") for other in beside)
+    return not has_shards and any(other.endswith(".safetensors") for other in beside)
+
+
+def _read_index(path: str) -> dict[str, Any]:
+    from tensorcheck.formats.safetensors import parse_json
+
+    store = open_store(path)
+    limits.check("the size of the index", store.size, limits.JSON_HEADER_BYTES)
+    content = parse_json(store.read(0, store.size), "the shard index")
+    shards = content.get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise ReadError("not a shard index: it has no weight_map from tensor names to files")
+    for shard in set(shards.values()):
+        if os.path.isabs(shard) or ".." in shard.split("/") or "\0" in shard or shard.endswith(".json"):
+            raise ReadError(f"the index names {shard}, which is not a shard in its own folder")
+    return content

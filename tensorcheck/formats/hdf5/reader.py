@@ -1,0 +1,176 @@
+"""Describes the datasets of an HDF5 file as tensors."""
+
+import math
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from tensorcheck.core import boxes, limits
+from tensorcheck.core.boxes import Box
+from tensorcheck.core.dtypes import DTYPES, DType
+from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.source import Fetcher, Source
+from tensorcheck.core.tensor import Gaps, ReadOptions, Tensor, TensorFile
+from tensorcheck.formats import records
+from tensorcheck.formats.hdf5 import conventions, handles, storage
+from tensorcheck.formats.hdf5.sources import DEFLATE, SHUFFLE, Dataset, Deflated, Ragged
+from tensorcheck.formats.hdf5.walk import Found, Place, Walk
+from tensorcheck.formats.roles import role_of
+from tensorcheck.formats.stores import Region, truncated
+from tensorcheck.formats.strided import Strided, checked_shape
+
+# HDF5 2's own small floats, by their bits of exponent and mantissa. h5py would convert them, or refuse.
+_SMALL_FLOATS = {(8, 7): DTYPES["bfloat16"], (4, 3): DTYPES["float8_e4m3fn"], (5, 2): DTYPES["float8_e5m2"]}
+
+
+class Origin(NamedTuple):
+    place: Place
+    leaf: records.Leaf
+    elsewhere: bool  # Whether its values lie in another file or dataset.
+
+
+def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
+    file.origin = region
+    reader = _Reader(file, region, options)
+    for found in reader.walk.datasets():
+        try:
+            reader.add(found)
+        except Exception as error:  # One unreadable dataset must not hide the others.
+            file.fail(found.name, cause_of(error))
+        limits.check("the number of tensors", len(file.tensors), limits.TENSORS)
+    for tensor in file.tensors:
+        if tensor.name in reader.coordinates:
+            tensor.role = "coordinate"
+
+
+class _Reader:
+    def __init__(self, file: TensorFile, region: Region, options: ReadOptions) -> None:
+        self.file, self.options, self.walk = file, options, Walk(file, region, options)
+        self.netcdf = conventions.is_netcdf(conventions.attributes_of(handles.open_file(region)["/"].id))
+        self.coordinates: set[str] = set()
+
+    def add(self, found: Found) -> None:
+        dataset = h5py.h5d.open(found.place.root, found.place.path)
+        attributes = conventions.attributes_of(dataset)
+        if conventions.is_placeholder(attributes):
+            return
+        if reason := "no dataspace" if dataset.shape is None else conventions.disguised_as(attributes):
+            self.file.skip(found.name, reason)
+            return
+        self.coordinates.update(conventions.named_coordinates(found.name, attributes))
+        raw, special = _element_type(dataset, attributes, self.options)
+        leaves = self._numeric_leaves(found.name, raw, special)
+        if not leaves:
+            return
+        creation = dataset.get_create_plist()
+        written = storage.written_boxes(self.walk, found.place, dataset, creation)
+        if creation.get_external_count():
+            whole = storage.external(self.walk, found.place, dataset, creation, raw)
+        else:
+            whole = _source(found.place, dataset, creation, raw, written, verbatim=special is not None)
+        virtual = creation.get_layout() == h5py.h5d.VIRTUAL
+        elsewhere = virtual or creation.get_external_count() > 0 or found.place.region != self.walk.region
+        for name, leaf, inner, dtype in leaves:
+            source: Source = whole
+            if inner and isinstance(whole, Dataset):
+                source = Ragged(whole, leaf, inner, dtype)
+            elif raw.names or raw.subdtype:
+                source = records.Field(whole, leaf, dtype)
+            tensor = Tensor(name, dtype, source, tie=(found.identity, leaf.path, inner and inner.path))
+            tensor.origin = Origin(found.place, leaf, elsewhere)
+            tensor.role = conventions.declared_role(name, attributes, found.group) or role_of(
+                name, source.shape
+            )
+            if dtype.kind != "bool" and h5py.check_enum_dtype(leaf.raw):
+                tensor.role = "index"
+            if attributes or self.netcdf:
+                netcdf = self.netcdf or conventions.is_netcdf(attributes)
+                tensor.missing, tensor.nan_is_fill = conventions.fill_values(attributes, dtype, netcdf=netcdf)
+            if written is not None and not inner and tensor.size:
+                tensor.gaps = _gaps(source, written, leaf)
+            self.file.tensors.append(tensor)
+
+    def _numeric_leaves(
+        self, name: str, raw: np.dtype[Any], special: DType | None
+    ) -> list[tuple[str, records.Leaf, records.Leaf | None, DType]]:
+        """Each leaf's name, its place in a record, its place in a variable-length row, and its type."""
+        numeric = []
+        for leaf in records.leaves(raw, pairs=True):
+            row = h5py.check_vlen_dtype(leaf.raw)
+            for inner in records.leaves(row) if isinstance(row, np.dtype) else [None]:
+                full_name = ".".join((name, *leaf.path, *(inner.path if inner else ())))
+                element = (inner or leaf).raw
+                if dtype := special or records.number_type(element, self.options):
+                    numeric.append((full_name, leaf, inner, dtype))
+                elif isinstance(h5py.check_vlen_dtype(element), np.dtype):
+                    self.file.fail(full_name, "variable-length rows of variable-length rows are not read")
+                else:
+                    self.file.skip(full_name, _what_it_is(element))
+        return numeric
+
+
+def _what_it_is(raw: np.dtype[Any]) -> str:
+    return (
+        "text"
+        if h5py.check_string_dtype(raw)
+        else "references"
+        if h5py.check_ref_dtype(raw)
+        else records.what_it_is(raw)
+    )
+
+
+def _element_type(
+    dataset: Any, attributes: conventions.Attributes, options: ReadOptions
+) -> tuple[np.dtype[Any], DType | None]:
+    """The NumPy type to read, and the number type if NumPy has only its bits."""
+    stored = dataset.get_type()
+    if stored.get_class() == h5py.h5t.FLOAT:
+        _, _, exponent, _, mantissa = stored.get_fields()
+        if (small := _SMALL_FLOATS.get((exponent, mantissa))) and small.storage.itemsize == stored.get_size():
+            return small.storage.newbyteorder(">" if stored.get_order() == h5py.h5t.ORDER_BE else "<"), small
+        if mantissa > np.finfo(np.longdouble).nmant + 1:
+            raise ReadError("quadruple-precision floats cannot be read on this machine")
+    raw = stored.dtype
+    if raw.kind == "V" and not raw.names and not raw.subdtype:
+        named = DTYPES.get(conventions.text(attributes, "dtype"))  # As Keras stores bfloat16.
+        if dtype := records.number_type(raw, options._replace(assume_dtype=named or options.assume_dtype)):
+            return dtype.storage, dtype
+    return raw, None
+
+
+def _source(
+    place: Place,
+    dataset: Any,
+    creation: Any,
+    raw: np.dtype[Any],
+    written: list[Box] | None,
+    *,
+    verbatim: bool,
+) -> Source:
+    shape, filters, region = checked_shape(dataset.shape), handles.filters_of(creation), place.region
+    plain = (
+        raw.kind in "biufc"
+        and written is None
+        and (verbatim or dataset.get_type() == h5py.h5t.py_create(raw))
+    )
+    if plain and not region.store.sequential and (offset := dataset.get_offset()) is not None:
+        if (end := offset + math.prod(shape) * raw.itemsize) > region.size:
+            raise truncated("the dataset", end, region.size)
+        return Strided(region.store, region.start + offset, shape, raw)
+    chunk = creation.get_chunk() if creation.get_layout() == h5py.h5d.CHUNKED else None
+    chunk_bytes = math.prod(chunk) * raw.itemsize if chunk else 0
+    limits.check("the size of a chunk", chunk_bytes, limits.CHUNK_BYTES)
+    source = Dataset(region, place.path, shape, raw, verbatim=verbatim)
+    if plain and filters in ([DEFLATE], [SHUFFLE, DEFLATE]) and chunk_bytes >= 8192:
+        source = Deflated(region, place.path, shape, raw, verbatim=verbatim)
+        source.filters = filters
+    source.chunk, source.written = chunk if filters or chunk_bytes <= boxes.BLOCK_BYTES else None, written
+    return source
+
+
+def _gaps(source: Source, written: list[Box], leaf: records.Leaf) -> Gaps:
+    outer = source.shape[: len(source.shape) - len(leaf.shape)]
+    first = boxes.first_outside(written, outer) + (0,) * len(leaf.shape)
+    fill = source.read(tuple(slice(at, at + 1) for at in first), Fetcher()).reshape(())
+    return Gaps((math.prod(outer) - storage.size_of(written)) * math.prod(leaf.shape), fill, first)

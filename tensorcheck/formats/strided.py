@@ -1,0 +1,123 @@
+"""Tensors that lie in a store as plain bytes: C order, Fortran order, or any view with strides."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tensorcheck.core import boxes, limits
+from tensorcheck.core.boxes import BLOCK_BYTES, BLOCK_VALUES, Box, Shape
+from tensorcheck.core.dtypes import Array
+from tensorcheck.core.errors import ReadError
+from tensorcheck.core.source import Extent, Fetcher, Source, Store
+
+
+def checked_shape(shape: Any) -> Shape:
+    """A shape from a header, which may hold anything."""
+    if type(shape) not in (list, tuple):
+        raise ReadError("the header's shape is not a list of lengths")
+    limits.check("the number of axes", len(shape), limits.AXES)
+    product = 1
+    for length in shape:
+        if type(length) is not int or length < 0:
+            raise ReadError("the header's shape is not a list of lengths")
+        product *= length or 1
+    if product >= 2**58:
+        raise ReadError("the header's shape is impossibly large")
+    return tuple(shape)
+
+
+def to_native(values: Array) -> Array:
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
+
+
+def slowest_first(strides: Shape) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def strided_tile(shape: Shape, strides: Shape, itemsize: int) -> Shape:
+    """A block's shape that follows the order in memory, and spans about a block of it."""
+    tile, values = [1] * len(shape), 1
+    for axis in reversed(slowest_first(strides)):
+        room = min(BLOCK_VALUES // values, BLOCK_BYTES // max(abs(strides[axis]), itemsize * values, 1))
+        tile[axis] = max(1, min(shape[axis], room))
+        values *= tile[axis]
+        if tile[axis] < shape[axis]:
+            break
+    return tuple(tile)
+
+
+class Strided(Source):
+    __slots__ = ("offset", "raw", "store", "strides")
+
+    def __init__(
+        self, store: Store, offset: int, shape: Shape, raw: np.dtype[Any], strides: Shape | None = None
+    ) -> None:
+        """`raw` has the byte order of the file. Strides are in bytes, not negative, and C order's by default."""
+        self.store, self.offset, self.shape, self.raw = store, offset, shape, raw
+        self.strides = boxes.c_strides(shape, raw.itemsize) if strides is None else strides
+
+    @property
+    def tile(self) -> Shape:
+        return strided_tile(self.shape, self.strides, self.raw.itemsize)
+
+    @property
+    def sequential(self) -> bool:
+        return self.store.sequential
+
+    def blocks(self) -> Iterable[Box]:
+        everything = boxes.whole(self.shape)
+        if 0 < math.prod(self.shape) <= 1 << 14:
+            return (everything,)
+        return boxes.grid(everything, self.tile, slowest_first(self.strides))
+
+    def extent(self, box: Box) -> Extent:
+        first = last = self.offset
+        for side, stride in zip(box, self.strides):  # noqa: B905  (a hot loop)
+            first += side.start * stride
+            last += (side.stop - 1) * stride
+        return self.store, first, last + self.raw.itemsize
+
+    def read(self, box: Box, fetcher: Fetcher) -> Array:
+        store, start, stop = self.extent(box)
+        shape = boxes.shape_of(box)
+        if stop - start > 2 * BLOCK_BYTES and stop - start > 2 * math.prod(shape) * self.raw.itemsize:
+            return self._gather(box, fetcher)
+        values: Array = np.ndarray(shape, self.raw, fetcher.fetch(store, start, stop), 0, self.strides)
+        return values if self.raw.names else to_native(values)
+
+    def _gather(self, box: Box, fetcher: Fetcher) -> Array:
+        """Reads a box that cuts across the order on disk, piece by piece."""
+        out = np.empty(boxes.shape_of(box), self.raw if self.raw.names else self.raw.newbyteorder("="))
+        order = slowest_first(self.strides)
+        # Rows that are far apart are read one by one, rather than with all that lies between them.
+        tile = [1 if stride > 1 << 15 else step for step, stride in zip(self.tile, self.strides, strict=True)]
+        for piece in boxes.grid(box, tuple(tile), order):
+            out[boxes.within(piece, box)] = self.read(piece, fetcher)
+        return out
+
+
+class Packed(Source):
+    """Values of 4 bits in C order, the first of each pair in the low half of its byte."""
+
+    def __init__(self, store: Store, offset: int, shape: Shape) -> None:
+        self.shape = shape
+        self.pairs = Strided(store, offset, ((math.prod(shape) + 1) // 2,), np.dtype("u1"))
+
+    @property
+    def tile(self) -> Shape:
+        return boxes.tile_of(self.shape, 1)
+
+    def read(self, box: Box, fetcher: Fetcher) -> Array:
+        out = np.empty(boxes.shape_of(box), np.uint8)
+        strides = boxes.c_strides(self.shape, 1)
+        for piece in boxes.grid(box, self.tile):
+            first = sum(side.start * stride for side, stride in zip(piece, strides, strict=True))
+            last = sum((side.stop - 1) * stride for side, stride in zip(piece, strides, strict=True))
+            pairs = self.pairs.read((slice(first // 2, last // 2 + 1),), fetcher)
+            values = np.stack([pairs & 15, pairs >> 4], axis=-1)
+            out[boxes.within(piece, box)] = np.ndarray(
+                boxes.shape_of(piece), "u1", values, first % 2, strides
+            )
+        return out

@@ -1,0 +1,74 @@
+"""The table of formats. A format is recognised by its content, and its module is imported only then."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import NamedTuple
+
+from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.source import Store
+from tensorcheck.core.tensor import ReadOptions, TensorFile
+from tensorcheck.formats import accidents
+from tensorcheck.formats.stores import Region, open_store
+
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+class Format(NamedTuple):
+    name: str
+    extensions: tuple[str, ...]  # Looked at in folders.
+    recognises: Callable[[bytes, Store], bool]
+    reader: str  # A module with read(file, region, options).
+    writer: str | None = None
+
+
+def _is_hdf5(head: bytes, store: Store) -> bool:
+    """A user block of 512 bytes, or twice that any number of times, may come before the signature."""
+    offsets = (512 << power for power in range(32) if 512 << power < store.size)
+    return head.startswith(HDF5_SIGNATURE) or any(store.read(at, 8) == HDF5_SIGNATURE for at in offsets)
+
+
+def _zip_with(suffix: str, *, or_empty: bool = False) -> Callable[[bytes, Store], bool]:
+    def recognises(head: bytes, store: Store) -> bool:
+        if not head.startswith(b"PK\3\4"):
+            return or_empty and head.startswith(b"PK\5\6")
+        from tensorcheck.formats.archives import open_archive
+
+        return any(name.endswith(suffix) for name in open_archive(store).namelist())
+
+    return recognises
+
+
+def _is_safetensors(head: bytes, store: Store) -> bool:
+    return head[5:8] == b"\0\0\0" and head[8:].lstrip().startswith(b"{")
+
+
+_HDF5_EXTENSIONS = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".loom", ".nc", ".nc4", ".mat")
+
+FORMATS = {
+    format.name: format
+    for format in [
+        Format("npy", (".npy",), lambda head, _: head.startswith(b"\x93NUMPY"), "npy"),
+        Format("safetensors", (".safetensors",), _is_safetensors, "safetensors"),
+        Format("npz", (".npz",), _zip_with(".npy", or_empty=True), "npz"),
+        Format("keras", (".keras",), _zip_with("model.weights.h5"), "keras"),
+        Format("hdf5", _HDF5_EXTENSIONS, _is_hdf5, "hdf5.reader"),
+    ]
+}
+EXTENSIONS = tuple(extension for format in FORMATS.values() for extension in format.extensions)
+
+
+def open_file(path: str, options: ReadOptions) -> TensorFile:
+    """Describes a file's tensors. What goes wrong is among its `problems`, so that other files are still read."""
+    file = TensorFile(path, "unknown")
+    try:
+        file.store = store = open_store(path)
+        head = store.read(0, 512)
+        format = next((format for format in FORMATS.values() if format.recognises(head, store)), None)
+        if format is None:
+            raise ReadError(accidents.explain(path, head))
+        file.format = format.name
+        import_module(f"{__package__}.{format.reader}").read(file, Region.of(store), options)
+    except Exception as error:
+        file.tensors.clear()
+        file.fail(None, cause_of(error))
+    return file

@@ -1,0 +1,1 @@
+"""What the commands do. Each job returns a Report and prints nothing."""

@@ -1,0 +1,1 @@
+"""Arithmetic on blocks of values. Nothing here knows about files."""

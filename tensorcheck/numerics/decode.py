@@ -1,0 +1,48 @@
+"""From a block as it is stored to values that NumPy can compute with."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from tensorcheck.core.dtypes import E8M0, Array, DType
+from tensorcheck.numerics import kernels
+
+NONFINITE_KINDS = ("nan", "+inf", "-inf")
+
+
+def flat(block: Array) -> Array:
+    """The values in C order, in one piece of memory. It copies only if it must."""
+    return np.ascontiguousarray(block).reshape(-1)
+
+
+def decode(block: Array, dtype: DType) -> Array:
+    """The exact values. Narrow floats become float32, and may or may not be a copy otherwise."""
+    if dtype is E8M0:
+        powers = np.append(np.ldexp(np.float32(1), np.arange(-127, 128)), np.float32("nan"))
+        return np.asarray(powers[block])
+    if dtype.narrow:
+        codes = flat(block).view(dtype.part.storage)
+        values = np.empty(codes.size, np.float32)
+        kernels.active.widen(codes, values, dtype.layout)
+        return (values.view(np.complex64) if dtype.kind == "complex" else values).reshape(block.shape)
+    if dtype.bits < 8:
+        spare = 8 - dtype.bits
+        return np.asarray(np.asarray(block << spare).view(f"{dtype.layout.kind}1") >> spare)
+    return block
+
+
+def nonfinite(values: Array, kinds: Collection[str] = NONFINITE_KINDS) -> Array:
+    """Where decoded values are of the given kinds. A complex one is NaN before +Inf, and +Inf before -Inf."""
+    bad = np.asarray(~np.isfinite(values))
+    if len(kinds) == len(NONFINITE_KINDS):
+        return bad
+    nan = np.isnan(values)
+    posinf = values == np.inf
+    if values.dtype.kind == "c":
+        posinf = ((values.real == np.inf) | (values.imag == np.inf)) & ~nan
+    found = {"nan": nan, "+inf": posinf, "-inf": bad & ~nan & ~posinf}
+    return np.asarray(np.logical_or.reduce([found[kind] for kind in kinds]))
+
+
+def is_missing(block: Array, missing: Array) -> Array:
+    return np.asarray(block == missing[0] if missing.size == 1 else np.isin(block, missing))

@@ -1,0 +1,76 @@
+/* Elementwise conversions. "Narrow" floats have at most 16 bits, and a sign. */
+
+#define DEFINE_WIDEN(W) \
+    KERNEL void widen##W(const u##W *restrict x, f32 *restrict out, size_t count, const Layout *layout) { \
+        const int shift = 23 - layout->mantissa, sign_shift = 32 - layout->bits; \
+        const uint32_t magnitude = (1u << (layout->bits - 1)) - 1, rebias = (uint32_t)(127 - layout->bias) << 23; \
+        const uint32_t normal = rebias ? 1u << layout->mantissa : 0, largest = layout->largest, inf = layout->inf; \
+        const uint32_t odd_nan = nan_is_negative_zero(layout) ? layout->nan : ~0u; \
+        const float smallest = ldexpf(1, 1 - layout->bias - layout->mantissa); \
+        for (size_t i = 0; i < count; i++) { \
+            uint32_t b = x[i], size = b & magnitude, subnormal = as_bits((float)(int32_t)(size & (normal - 1)) * (normal ? smallest : 0)); \
+            uint32_t wide = size < normal ? subnormal : (size << shift) + rebias; \
+            uint32_t special = size == inf ? 0x7f800000 : 0x7fc00000; \
+            wide = size > largest ? special : wide; \
+            wide = b == odd_nan ? 0x7fc00000 : wide; \
+            out[i] = as_float(wide | (b << sign_shift & 1u << 31)); \
+        } \
+    }
+DEFINE_WIDEN(8)
+DEFINE_WIDEN(16)
+
+KERNEL void widen(const void *x, f32 *out, size_t count, const Layout *layout) {
+    if (item_size(layout) == 1) widen8(x, out, count, layout);
+    else widen16(x, out, count, layout);
+}
+
+/* Rounds to nearest even. Values that the type cannot hold get the magnitude `beyond`, and are counted. */
+#define DEFINE_NARROW(W) \
+    KERNEL size_t narrow##W(const u32 *restrict x, u##W *restrict out, size_t count, const Layout *layout, uint32_t beyond) { \
+        const int shift = 23 - layout->mantissa, sign_shift = 32 - layout->bits; \
+        const uint32_t rebias = (uint32_t)(127 - layout->bias) << 23, normal = rebias ? rebias + (1u << 23) : 0; \
+        const uint32_t largest = layout->largest, inf = layout->inf, nan = layout->nan, half = (1u << (shift - 1)) - 1; \
+        const uint32_t holds_inf = inf ? 0x7f800000 : ~0u, holds_nan = nan ? 0x7f800000 : ~0u; \
+        const uint32_t unsigned_zero = nan_is_negative_zero(layout) ? 0 : ~0u; \
+        /* Adding this leaves a subnormal, rounded by the hardware, in the last bits. */ \
+        const float aligner = ldexpf(1, 24 - layout->bias - layout->mantissa); \
+        size_t total = 0; \
+        for (size_t start = 0; start < count; start += CHUNK) { \
+            uint32_t overflows = 0; \
+            for (size_t i = start; i < MIN(count, start + CHUNK); i++) { \
+                uint32_t size = x[i] & 0x7fffffff, sign = (x[i] & 1u << 31) >> sign_shift; \
+                uint32_t subnormal = as_bits(as_float(size) + aligner) - as_bits(aligner); \
+                uint32_t code = size < normal ? subnormal : (size - rebias + half + (size >> shift & 1)) >> shift; \
+                overflows += (code > largest) & (size != holds_inf) & (size <= holds_nan); \
+                code = code > largest ? beyond : code; \
+                code = size == holds_inf ? inf : code; \
+                code = size > 0x7f800000 ? nan : code; \
+                out[i] = code == unsigned_zero ? 0 : code | sign; \
+            } \
+            total += overflows; \
+        } \
+        return total; \
+    }
+DEFINE_NARROW(8)
+DEFINE_NARROW(16)
+
+KERNEL void narrow(const u32 *x, void *out, size_t count, const Layout *layout, uint32_t beyond, size_t *overflows) {
+    *overflows = item_size(layout) == 1 ? narrow8(x, out, count, layout, beyond) : narrow16(x, out, count, layout, beyond);
+}
+
+KERNEL void scale(const f32 *restrict x, f32 *restrict out, size_t count, double factor) {
+    for (size_t i = 0; i < count; i++) out[i] = (float)(x[i] * factor);
+}
+
+KERNEL void interleave(const u8 *restrict planes, u8 *restrict out, size_t count, int size) {
+    for (size_t i = 0; i < count; i++)
+        for (int byte = 0; byte < size; byte++) out[i * size + byte] = planes[byte * count + i];
+}
+
+/* Undoes HDF5's shuffle filter. Only a constant size is vectorised. */
+KERNEL void unshuffle(const u8 *planes, u8 *out, size_t count, int size) {
+    if (size == 2) interleave(planes, out, count, 2);
+    else if (size == 4) interleave(planes, out, count, 4);
+    else if (size == 8) interleave(planes, out, count, 8);
+    else interleave(planes, out, count, size);
+}

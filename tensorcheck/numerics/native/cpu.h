@@ -1,0 +1,33 @@
+/* Choosing an instruction set at run time. */
+
+/* Each kernel is compiled once for each instruction set, and `level` picks among them. */
+static int level, best_level;
+static const char *const LEVELS[] = {"baseline", "avx2", "avx512"};
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#if defined(__clang__)
+#define AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"), min_vector_width(512)))
+#else
+#define AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,prefer-vector-width=512")))
+#endif
+#define AVX2 __attribute__((target("avx2")))
+static int detect_level(void) {
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        return 2;
+    return __builtin_cpu_supports("avx2") != 0;
+}
+/* Another library may have told the CPU to treat subnormals as zero. */
+#define WITH_SUBNORMALS(call) { unsigned mode = _mm_getcsr(); _mm_setcsr(mode & ~0x8040u); call; _mm_setcsr(mode); }
+#else
+#define AVX512
+#define AVX2
+static int detect_level(void) { return 0; }
+#define WITH_SUBNORMALS(call) call
+#endif
+
+#define COMPILE(name, parameters, arguments) \
+    static void name##_baseline parameters { name arguments; } \
+    AVX2 static void name##_avx2 parameters { name arguments; } \
+    AVX512 static void name##_avx512 parameters { name arguments; } \
+    static void(*const name##_at[]) parameters = {name##_baseline, name##_avx2, name##_avx512};

@@ -1,0 +1,105 @@
+/* Python's view of the kernels. twin.py has a NumPy function of the same name and contract for each. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "cpu.h"
+#include "formats.h"
+#include "scan.h"
+#include "convert.h"
+
+COMPILE(scan, (const char *x, size_t n, const Layout *layout, Scan *out), (x, n, layout, out))
+COMPILE(widen, (const void *x, f32 *out, size_t n, const Layout *layout), (x, out, n, layout))
+COMPILE(narrow, (const u32 *x, void *out, size_t n, const Layout *layout, uint32_t beyond, size_t *overflows),
+        (x, out, n, layout, beyond, overflows))
+COMPILE(scale, (const f32 *x, f32 *out, size_t n, double factor), (x, out, n, factor))
+COMPILE(unshuffle, (const u8 *x, u8 *out, size_t n, int size), (x, out, n, size))
+
+/* On a small block, handing the GIL over would cost more than the work. */
+#define RUN(name, bytes, arguments) { \
+    PyThreadState *state = (bytes) > 32768 ? PyEval_SaveThread() : NULL; \
+    WITH_SUBNORMALS(name##_at[level] arguments); \
+    if (state) PyEval_RestoreThread(state); \
+}
+
+#define LAYOUT_FORMAT "(CiiiKKK)"
+#define LAYOUT_FIELDS(l) &l.kind, &l.bits, &l.mantissa, &l.bias, &l.largest, &l.inf, &l.nan
+
+/* Releases both buffers, and raises if they did not fit each other. */
+static int release(Py_buffer *a, Py_buffer *b, int fitted) {
+    PyBuffer_Release(a), PyBuffer_Release(b);
+    if (!fitted) PyErr_SetString(PyExc_ValueError, "the buffers' sizes do not match");
+    return fitted;
+}
+
+static PyObject *py_scan(PyObject *self, PyObject *args) {
+    Py_buffer x;
+    Layout layout;
+    Scan s;
+    if (!PyArg_ParseTuple(args, "y*" LAYOUT_FORMAT, &x, LAYOUT_FIELDS(layout))) return NULL;
+    RUN(scan, x.len, (x.buf, x.len / item_size(&layout), &layout, &s));
+    PyBuffer_Release(&x);
+    Moments m = s.moments;
+#define RESULT(extremes, low, high) \
+    Py_BuildValue("LLLLLL" extremes "dddd", (long long)m.count, s.nan, s.posinf, s.neginf, s.zeros, s.subnormal, \
+                  low, high, m.pivot, m.offset, m.deviation, m.squares)
+    if (layout.kind == 'f' || !m.count) return RESULT("dd", s.low, s.high);
+    if (layout.kind == 'i') return RESULT("LL", (long long)s.low_int, (long long)s.high_int);
+    return RESULT("KK", (unsigned long long)s.low_int, (unsigned long long)s.high_int);
+}
+
+static PyObject *py_widen(PyObject *self, PyObject *args) {
+    Py_buffer x, out;
+    Layout layout;
+    if (!PyArg_ParseTuple(args, "y*w*" LAYOUT_FORMAT, &x, &out, LAYOUT_FIELDS(layout))) return NULL;
+    int fits = out.len / 4 * item_size(&layout) == x.len;
+    if (fits) RUN(widen, out.len, (x.buf, out.buf, out.len / 4, &layout));
+    return release(&x, &out, fits) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_narrow(PyObject *self, PyObject *args) {
+    Py_buffer x, out;
+    Layout layout;
+    unsigned beyond;
+    size_t overflows = 0;
+    if (!PyArg_ParseTuple(args, "y*w*" LAYOUT_FORMAT "I", &x, &out, LAYOUT_FIELDS(layout), &beyond)) return NULL;
+    int fits = x.len / 4 * item_size(&layout) == out.len;
+    if (fits) RUN(narrow, x.len, (x.buf, out.buf, x.len / 4, &layout, beyond, &overflows));
+    return release(&x, &out, fits) ? PyLong_FromSize_t(overflows) : NULL;
+}
+
+static PyObject *py_scale(PyObject *self, PyObject *args) {
+    Py_buffer x, out;
+    double factor;
+    if (!PyArg_ParseTuple(args, "y*w*d", &x, &out, &factor)) return NULL;
+    int fits = x.len == out.len;
+    if (fits) RUN(scale, x.len, (x.buf, out.buf, x.len / 4, factor));
+    return release(&x, &out, fits) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_unshuffle(PyObject *self, PyObject *args) {
+    Py_buffer x, out;
+    int size;
+    if (!PyArg_ParseTuple(args, "y*w*i", &x, &out, &size)) return NULL;
+    int fits = size > 0 && x.len == out.len && x.len % size == 0;
+    if (fits) RUN(unshuffle, x.len, (x.buf, out.buf, x.len / size, size));
+    return release(&x, &out, fits) ? Py_NewRef(Py_None) : NULL;
+}
+
+/* Names the instruction set in use. An argument caps it, so that tests reach every build on one CPU. */
+static PyObject *py_instruction_set(PyObject *self, PyObject *args) {
+    int cap = level;
+    if (!PyArg_ParseTuple(args, "|i", &cap)) return NULL;
+    level = MAX(0, MIN(cap, best_level));
+    return PyUnicode_FromString(LEVELS[level]);
+}
+
+#define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
+static PyMethodDef methods[] = {
+    METHOD(scan), METHOD(widen), METHOD(narrow), METHOD(scale), METHOD(unshuffle), METHOD(instruction_set), {NULL},
+};
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    level = best_level = detect_level();
+    return PyModule_Create(&module);
+}

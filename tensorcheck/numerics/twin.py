@@ -1,0 +1,110 @@
+"""The C kernels again, in NumPy: their test oracle, and their stand-in where there is no compiler.
+
+Arrays are C-contiguous, and flat unless said otherwise.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tensorcheck.core.dtypes import Array, Layout
+
+# count, nan, posinf, neginf, zeros, subnormal, low, high, pivot, offset, deviation, squares
+Scan = tuple[int, int, int, int, int, int, Any, Any, float, float, float, float]
+
+
+def instruction_set() -> str:
+    return ""
+
+
+def scan(values: Array, layout: Layout) -> Scan:
+    """The fields of Stats. Float64 values beyond about 1e±120 overflow its sums, and must be scaled first."""
+    values = values.reshape(-1)
+    nan = posinf = neginf = subnormal = 0
+    if layout.kind == "f":
+        if layout.bits < 32:
+            values = decoding_table(layout)[values.view(f"u{values.itemsize}")]
+        finite = np.isfinite(values)
+        if not finite.all():
+            posinf, neginf = np.count_nonzero(values == np.inf), np.count_nonzero(values == -np.inf)
+            nan = values.size - np.count_nonzero(finite) - posinf - neginf
+            values = values[finite]
+        subnormal = np.count_nonzero(np.abs(values) < 2.0 ** (1 - layout.bias))
+    zeros = values.size - np.count_nonzero(values)
+    counts = values.size, int(nan), int(posinf), int(neginf), int(zeros), int(max(subnormal - zeros, 0))
+    if not values.size:
+        return *counts, math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0
+    return *counts, values.min().item(), values.max().item(), *moments(values)
+
+
+@np.errstate(all="ignore")
+def moments(values: Array) -> tuple[float, float, float, float]:
+    """Pivot, offset, deviation and squares, for finite values of any real type."""
+    wide = values.astype(np.result_type(values, np.float64))
+    squares, mean = float(np.square(wide).sum()), float(wide.mean())
+    pivot = rest = 0.0
+    if mean * mean * values.size * 2 > squares:  # The mean dwarfs the spread.
+        if values.dtype.kind == "f":
+            pivot = float(wide.min())
+            wide -= pivot
+        else:
+            low = int(values.min())
+            pivot, rest = float(low & ~2047), float(low & 2047)
+            wide = (values.astype(np.uint64) - np.uint64(low % 2**64)).astype(np.float64)
+        mean = float(wide.mean())
+    wide -= mean
+    return pivot, rest + mean, float(np.square(wide, out=wide).sum()), squares
+
+
+@cache
+def decoding_table(layout: Layout) -> Array:
+    """The float32 value of each bit pattern of a narrow float."""
+    codes = np.arange(256 if layout.bits <= 8 else 65536)
+    sign = 1 << layout.bits - 1
+    size = codes & sign - 1
+    exponent, fraction = np.divmod(size, 1 << layout.mantissa)
+    significand = np.where(exponent > 0, fraction + (1 << layout.mantissa), fraction)
+    values = np.ldexp(significand.astype(np.float64), np.maximum(exponent, 1) - layout.bias - layout.mantissa)
+    values[size > layout.largest] = np.nan
+    if layout.inf:
+        values[size == layout.inf] = np.inf
+    if layout.nan == sign:
+        values[sign] = np.nan
+    return np.where(codes & sign, -values, values).astype(np.float32)
+
+
+def widen(codes: Array, out: Array, layout: Layout) -> None:
+    np.take(decoding_table(layout), codes.view(f"u{codes.itemsize}"), out=out, mode="clip")
+
+
+@np.errstate(all="ignore")
+def narrow(values: Array, out: Array, layout: Layout, beyond: int) -> int:
+    """Rounds float32 to nearest even. Values that the type cannot hold get the magnitude `beyond`, and are counted."""
+    nan, inf = np.isnan(values), np.isinf(values)
+    size = np.where(nan | inf, 2.0**200, np.abs(values).astype(np.float64))
+    exponent = np.frexp(np.maximum(size, 2.0 ** (1 - layout.bias)))[1] - 1
+    steps = np.rint(np.ldexp(size, layout.mantissa - exponent)).astype(np.int64)
+    codes = (exponent + layout.bias - 1 << layout.mantissa) + steps
+    too_large = codes > layout.largest
+    codes[too_large] = beyond
+    codes[nan] = layout.nan
+    if layout.inf:
+        codes[inf] = layout.inf
+    sign = 1 << layout.bits - 1
+    codes[np.signbit(values) & ((codes != 0) | (layout.nan != sign))] |= sign
+    out.view(f"u{out.itemsize}")[...] = codes
+    return int(np.count_nonzero(too_large & ~(nan & bool(layout.nan)) & ~(inf & bool(layout.inf))))
+
+
+@np.errstate(all="ignore")
+def scale(values: Array, out: Array, factor: float) -> None:
+    """Multiplies float32 values in float64."""
+    np.multiply(values, factor, out=out, dtype=np.float64, casting="same_kind")
+
+
+def unshuffle(planes: Array, out: Array, size: int) -> None:
+    """Undoes HDF5's shuffle filter, on bytes."""
+    for byte, plane in enumerate(planes.reshape(size, -1)):
+        out[byte::size] = plane

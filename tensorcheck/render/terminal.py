@@ -1,0 +1,53 @@
+"""The text report on a terminal: coloured, and fitted to its width with rich."""
+
+from rich.console import Console
+from rich.text import Text
+
+from tensorcheck.core.report import Report
+from tensorcheck.render.page import Line, Table, ViewOptions, inert
+from tensorcheck.render.text import GAP, width_of
+from tensorcheck.render.views import page_of
+
+
+def draw(report: Report, options: ViewOptions, console: Console) -> None:
+    for item in page_of(report, options):
+        for text in _line(item, console) if isinstance(item, Line) else _table(item, console.width):
+            console.print(text, soft_wrap=True)
+
+
+def _line(line: Line, console: Console) -> list[Text]:
+    text = Text.assemble(*((inert(span.text), span.style) for span in line.spans))
+    parts = (
+        [text]
+        if line.drawing
+        else list(text.wrap(console, max(console.width - line.indent, 20), overflow="fold"))
+    )
+    for part in parts:
+        part.rstrip()
+        part.pad_left(line.indent)
+    return parts
+
+
+def _table(table: Table, room: int) -> list[Text]:
+    """Drops spare columns to fit. A name that is still too long gets a line of its own: it is never cut."""
+    header = [(column.title, "bold") for column in table.columns]
+    rows = [header, *([(inert(cell.text), cell.style) for cell in row] for row in table.rows)]
+    widths = {at: max(width_of(row[at][0]) for row in rows) for at in range(len(header))}
+    longest, widths[0] = widths[0], min(widths[0], room * 3 // 5)
+    for at in sorted(widths, key=lambda at: -table.columns[at].spare):
+        if table.columns[at].spare and sum(widths.values()) + GAP * (len(widths) - 1) > room:
+            del widths[at]
+    widths[0] = max(
+        len(header[0][0]), min(longest, widths[0] + room - sum(widths.values()) - GAP * (len(widths) - 1))
+    )
+    lines = []
+    for row in rows:
+        if width_of(row[0][0]) > widths[0]:
+            lines.append(Text(*row[0]))
+            row[0] = "", ""
+        cells = [Text(*row[at]) for at in widths]
+        for cell, (at, width) in zip(cells, widths.items(), strict=True):
+            (cell.pad_right if table.columns[at].left else cell.pad_left)(width - cell.cell_len)
+        lines.append(Text(" " * GAP).join(cells))
+        lines[-1].rstrip()
+    return lines

@@ -1,0 +1,69 @@
+"""Lays a report out for a person: the verdict, what went wrong, and then the command's own view."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import TypeVar
+
+from tensorcheck.core import words
+from tensorcheck.core.report import Finding, Problem, Report
+from tensorcheck.render.page import BLANK, Line, Page, Span, ViewOptions, dim, line
+
+Item = TypeVar("Item")
+
+# Modules with `summary(report)`, `coverage(report)` and `details(report, options)`.
+VIEWS = {"scan": "scan"}
+
+_VERDICTS = {
+    "ok": Span("OK", "bold green"),
+    "failed": Span("FAILED", "bold red"),
+    "error": Span("ERROR", "bold red"),
+}
+_LABELS = {
+    "error": Span("fail  ", "red"),
+    "warning": Span("warn  ", "yellow"),
+    None: Span("error ", "bold red"),
+}
+
+
+def headline(report: Report) -> str:
+    summary = import_module(f"{__name__}.{VIEWS[report.command]}").summary(report) if report.body else ""
+    parts = [summary] if summary else []
+    if report.errors:
+        parts.insert(0, "not everything could be checked" if summary else "nothing was checked")
+    if warnings := sum(finding.severity == "warning" for finding in report.findings):
+        parts.append(words.count(warnings, "warning"))
+    return "; ".join(parts)
+
+
+def page_of(report: Report, options: ViewOptions) -> Page:
+    view = import_module(f"{__name__}.{VIEWS[report.command]}")
+    findings = sorted(report.findings, key=lambda finding: finding.severity != "error")
+    sections: list[Page] = [
+        [
+            line(_VERDICTS[report.status], "  ", headline(report)),
+            *(view.coverage(report) if report.body else []),
+        ],
+        _listed(report.errors, "error", options) + _listed(findings, "finding", options),
+        view.details(report, options) if report.body else [],
+        [dim(note) for note in first(report.notes, options)] + more(report.notes, "note", options),
+    ]
+    return [item for section in sections if section for item in (*section, BLANK)][:-1]
+
+
+def _listed(items: Sequence[Finding | Problem], noun: str, options: ViewOptions) -> Page:
+    return [*map(_item, first(items, options)), *more(items, noun, options)]
+
+
+def _item(item: Finding | Problem) -> Line:
+    place = [Span(f"{item.file}: ")] if item.file else []
+    place += [Span(item.tensor, "bold"), Span(": ")] if item.tensor else []
+    return line(_LABELS[getattr(item, "severity", None)], *place, item.message)
+
+
+def first(items: Sequence[Item], options: ViewOptions) -> Sequence[Item]:
+    return items[: options.top or None]
+
+
+def more(items: Sequence[object], noun: str, options: ViewOptions, hint: str = "") -> Page:
+    hidden = len(items) - len(first(items, options))
+    return [dim(f"… and {words.count(hidden, 'more ' + noun)}. --top 0 shows all{hint}")] if hidden else []

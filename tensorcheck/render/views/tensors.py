@@ -1,0 +1,109 @@
+"""The table of tensors and their statistics."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from tensorcheck.core import words
+from tensorcheck.core.report import Entry, Report
+from tensorcheck.render.page import Column, Page, Span, Table, ViewOptions, dim, row
+from tensorcheck.render.views import first, more
+
+Listed = tuple[str, Entry]  # With its file's path.
+
+
+def _descending(field: str) -> Callable[[Entry], Any]:
+    return lambda entry: -(entry[field] or 0)
+
+
+SORT_KEYS: dict[str, Callable[[Entry], Any]] = {
+    **{
+        field: _descending(field)
+        for field in ("absmax", "l2", "std", "mean", "max", "elements", "nan", "zeros", "subnormal")
+    },
+    "min": lambda entry: entry["min"] or 0,
+    "name": lambda entry: entry["name"],
+    "file": lambda entry: 0,
+}
+
+_STATISTICS = {"min": 3, "max": 3, "mean": 5, "std": 4, "absmax": 0, "l2": 1}  # With how spare each is.
+
+
+def listed(report: Report) -> list[Listed]:
+    return [(file["path"], entry) for file in report.body["files"] for entry in file["tensors"]]
+
+
+def sort_key(report: Report, options: ViewOptions) -> str:
+    """File order when all fit, and else those nearest to overflowing."""
+    fits = not options.top or sum(len(file["tensors"]) for file in report.body["files"]) <= options.top
+    return options.sort or ("file" if fits else "absmax")
+
+
+def in_order(report: Report, options: ViewOptions) -> list[Listed]:
+    rank = {(f.file, f.tensor): 1 for f in report.findings}
+    rank |= {(f.file, f.tensor): 0 for f in report.findings if f.severity == "error"}
+    key = SORT_KEYS[sort_key(report, options)]
+    return sorted(listed(report), key=lambda item: (rank.get((item[0], item[1]["name"]), 2), key(item[1])))
+
+
+def short_paths(paths: list[str]) -> dict[str, str]:
+    """Each path without the folder that all share."""
+    shared = os.path.commonprefix(paths).rpartition("/")[0]
+    return {path: path[len(shared) :].lstrip("/") for path in paths}
+
+
+def count_cell(count: int, style: str = "bold red") -> Span:
+    return Span(f"{count:,}", style if count else "dim")
+
+
+def name_cell(path: str, entry: Entry, files: dict[str, str]) -> Span:
+    return Span(f"{files[path]}: {entry['name']}" if len(files) > 1 else entry["name"])
+
+
+def table(report: Report, options: ViewOptions) -> Page:
+    everything = in_order(report, options)
+    shown = first(everything, options)
+    if not shown:
+        return []
+    files = short_paths([file["path"] for file in report.body["files"] if file["tensors"]])
+    columns = [
+        Column("tensor", left=True),
+        Column("dtype", left=True, spare=2),
+        Column("shape", left=True, spare=2),
+    ]
+    rows = [
+        row(name_cell(path, entry, files), entry["dtype"], words.shape(entry["shape"]))
+        for path, entry in shown
+    ]
+
+    def add(column: Column, cell: Callable[[Entry], Span]) -> None:
+        columns.append(column)
+        for cells, (_, entry) in zip(rows, shown, strict=True):
+            cells.append(cell(entry))
+
+    if any(entry["role"] != "data" for _, entry in shown):
+        add(Column("role", left=True, spare=6), lambda entry: Span(entry["role"]))
+    if any(entry["nan"] or entry["posinf"] or entry["neginf"] for _, entry in shown):
+        add(Column("NaN"), lambda entry: count_cell(entry["nan"]))
+        add(Column("Inf"), lambda entry: count_cell(entry["posinf"] + entry["neginf"]))
+    for field in ("missing", "unwritten", "zeros", "subnormal"):
+        if field == options.sort or (
+            field in ("missing", "unwritten") and any(entry[field] for _, entry in shown)
+        ):
+            add(Column(field), lambda entry, field=field: count_cell(entry[field], ""))  # type: ignore[misc]
+    for field, spare in _STATISTICS.items():
+        column = Column(field, spare=0 if field == options.sort else spare)
+        add(column, lambda entry, field=field: Span(words.number(entry[field])))  # type: ignore[misc]
+    hint = f"; these are first by {sort_key(report, options)}, which --sort changes"
+    return [Table(columns, rows), *more(everything, "tensor", options, hint)]
+
+
+def remarks(report: Report) -> Page:
+    """Names what was let through or not looked at."""
+    skipped = [
+        f"{item['name']} ({item['reason']})" for file in report.body["files"] for item in file["skipped"]
+    ]
+    allowed = [f"{entry['allowed']} in {entry['name']}" for _, entry in listed(report) if "allowed" in entry]
+    tied = [f"{entry['name']} is {entry['same_as']}" for _, entry in listed(report) if "same_as" in entry]
+    lists = {"Allowed": allowed, "Skipped, as they are not numbers": skipped, "Counted once": tied}
+    return [dim(f"{title}: {words.listing(items)}") for title, items in lists.items() if items]
