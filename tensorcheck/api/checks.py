@@ -31,9 +31,7 @@ def check_numerics(x: Any, message: str = "") -> Array:
     report = scan_files([file], Selection(), Checks(), Engine(), Report("scan"))
     if not report.ok:
         totals = report.body["totals"]
-        kinds = " and ".join(
-            ["Inf"] * bool(totals["posinf"] or totals["neginf"]) + ["NaN"] * bool(totals["nan"])
-        )
+        kinds = " and ".join(["Inf"] * bool(totals["posinf"] or totals["neginf"]) + ["NaN"] * bool(totals["nan"]))
         found = report.findings[0].message.partition(". ")[0]  # Without the advice on flags.
         raise NumericsError(f"{message + ': ' if message else ''}the tensor holds {kinds}: {found}")
     return array

@@ -29,9 +29,7 @@ class _Commands(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in COMMANDS and not ctx.resilient_parsing:
             hint = (
-                f". Did you mean 'scan {args[0]}'?"
-                if os.path.exists(args[0])
-                else words.suggestion(args[0], COMMANDS)
+                f". Did you mean 'scan {args[0]}'?" if os.path.exists(args[0]) else words.suggestion(args[0], COMMANDS)
             )
             ctx.fail(f"no such command '{args[0]}'{hint}")
         return super().resolve_command(ctx, args)
@@ -45,9 +43,7 @@ def _print_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None
         ctx.exit()
 
 
-@click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
-)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.option(
     "--version", is_flag=True, is_eager=True, expose_value=False, callback=_print_version,
     help="Show the version, and which kernel is in use.",
@@ -99,7 +95,7 @@ def run() -> None:
         # OpenBLAS's idle threads spin, on the cores that ours need.
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Imports and reports make many objects and few cycles, so collecting often is wasted work.
-    gc.set_threshold(200_000, 50, 100)
+    gc.set_threshold(2_000_000, 50, 100)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that unfinished outputs are removed.
     code = main(sys.argv[1:])
     gc.freeze()

@@ -21,7 +21,7 @@ Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 
 
-class Parsed(click.ParamType):
+class Parsed(click.ParamType):  # type: ignore[type-arg]  # Generic only in later versions of click.
     """A value that one of our own parsers reads."""
 
     def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
@@ -54,14 +54,15 @@ def setting(name: str, build: Callable[..., Any], *flags: Decorator) -> Decorato
             built = build(*(values.pop(field) for field in fields))
             return command(**values, **{name: built})
 
-        return functools.reduce(lambda decorated, flag: flag(decorated), reversed(flags), with_setting)  # type: ignore[arg-type]
+        decorated: Command = with_setting
+        for flag in reversed(flags):
+            decorated = flag(decorated)
+        return decorated
 
     return decorate
 
 
-assume_dtype = click.option(
-    "--assume-dtype", type=DTYPE, help="The type of raw bytes, such as bfloat16 in an .npy."
-)
+assume_dtype = click.option("--assume-dtype", type=DTYPE, help="The type of raw bytes, such as bfloat16 in an .npy.")
 
 selection = setting(
     "selection",
@@ -87,9 +88,7 @@ def _engine(threads: int | None) -> Engine:
 engine = setting(
     "engine",
     _engine,
-    click.option(
-        "--threads", type=click.IntRange(1, 1024), metavar="N", help="The default is one a core, up to 16."
-    ),
+    click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="The default is one a core, up to 16."),
 )
 
 allow = click.option(
@@ -98,6 +97,4 @@ allow = click.option(
     multiple=True,
     help="Accept nan, inf, +inf or -inf in the tensors that match.",
 )
-allow_fill = click.option(
-    "--allow-fill", is_flag=True, help="Accept NaN or Inf that is a declared fill value."
-)
+allow_fill = click.option("--allow-fill", is_flag=True, help="Accept NaN or Inf that is a declared fill value.")

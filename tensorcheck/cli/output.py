@@ -32,9 +32,7 @@ def reporting(command: Command) -> Command:
         "--report", "further", type=Parsed("FORMAT:PATH", _destination), multiple=True,
         help="Also write a report to a file.",
     )  # fmt: skip
-    @click.option(
-        "--top", type=click.IntRange(0), default=20, metavar="N", help="Rows to show: 20, or 0 for all."
-    )
+    @click.option("--top", type=click.IntRange(0), default=20, metavar="N", help="Rows to show: 20, or 0 for all.")
     @click.option("--strict", is_flag=True, help="Fail on warnings too.")
     @click.option("--debug", is_flag=True, help="Show the traceback of an internal error.")
     @functools.wraps(command)
@@ -45,9 +43,7 @@ def reporting(command: Command) -> Command:
         except TensorcheckError as error:
             if debug or (output == "text" and not further):
                 raise
-            report = Report(
-                click.get_current_context().command.name or "", errors=[Problem(None, None, str(error))]
-            )
+            report = Report(click.get_current_context().command.name or "", errors=[Problem(None, None, str(error))])
         if strict:
             make_strict(report)
         for kind, path in further:

@@ -24,12 +24,8 @@ from tensorcheck.render.views.tensors import SORT_KEYS
 )
 @options.allow
 @options.allow_fill
-@click.option(
-    "--detail", is_flag=True, help="Draw each tensor's magnitudes against the float16 and fp8 ranges."
-)
-@click.option(
-    "--sort", type=click.Choice(list(SORT_KEYS)), metavar="KEY", help=f"One of {', '.join(SORT_KEYS)}."
-)
+@click.option("--detail", is_flag=True, help="Draw each tensor's magnitudes against the float16 and fp8 ranges.")
+@click.option("--sort", type=click.Choice(list(SORT_KEYS)), metavar="KEY", help=f"One of {', '.join(SORT_KEYS)}.")
 @options.selection
 @options.engine
 @reporting

@@ -2,6 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from tensorcheck.core.dtypes import Array
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
@@ -36,6 +40,13 @@ def within(box: Box, outer: Box) -> Box:
     return tuple([slice(p.start - q.start, p.stop - q.start) for p, q in zip(box, outer, strict=True)])
 
 
+def part(array: Array, box: Box) -> Array:
+    """A view of the box, which applies to the last axes. Unlike array[box], it is an array even with no axes."""
+    index: Any = (..., *box)
+    return array[index]  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=256)
 def c_strides(shape: Shape, itemsize: int) -> Shape:
     strides = []
     for length in reversed(shape):
@@ -78,13 +89,13 @@ def first_outside(parts: Sequence[Box], shape: Shape) -> Shape:
     if not shape:
         return ()
     covered = {0: 0}  # How the number of values held at an index of the first axis changes there.
-    for part in parts:
-        size = math.prod(shape_of(part[1:]))
-        covered[part[0].start] = covered.get(part[0].start, 0) + size
-        covered[part[0].stop] = covered.get(part[0].stop, 0) - size
+    for side, *rest in parts:
+        size = math.prod(shape_of(tuple(rest)))
+        covered[side.start] = covered.get(side.start, 0) + size
+        covered[side.stop] = covered.get(side.stop, 0) - size
     held = 0
     for at in sorted(covered):
         held += covered[at]
         if held < math.prod(shape[1:]):
             break
-    return at, *first_outside([part[1:] for part in parts if part[0].start <= at < part[0].stop], shape[1:])
+    return at, *first_outside([box[1:] for box in parts if box[0].start <= at < box[0].stop], shape[1:])

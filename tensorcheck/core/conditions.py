@@ -19,7 +19,11 @@ _EXTREMES = ("min", "max", "absmax")
 # A value of each name's type, on which a condition is tried before any file is read.
 _SAMPLE: dict[str, Any] = {
     **dict.fromkeys((*_COUNTS, *_EXTREMES, "mean", "std", "l2", "global_norm"), 1),
-    **{"name": "", "role": "data", "dtype": "float64", "shape": [1] * 32, "first_nonfinite": [1] * 32},
+    "name": "",
+    "role": "data",
+    "dtype": "float64",
+    "shape": [1] * 32,
+    "first_nonfinite": [1] * 32,
 }
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **syntax.COMPARISONS,
@@ -106,9 +110,7 @@ class Condition:
             case ast.BoolOp(op=op, values=items):
                 parts, combine = list(map(self._compile, items)), all if isinstance(op, ast.And) else any
                 return lambda values: combine(part(values) for part in parts)
-            case ast.Compare(left=left, ops=ops, comparators=rest) if all(
-                type(op) in _OPERATORS for op in ops
-            ):
+            case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _OPERATORS for op in ops):
                 if not isinstance(ops[0], ast.In | ast.NotIn) or not isinstance(left, ast.Constant):
                     _spell_dtypes([left, *rest])
                 parts, tests = list(map(self._compile, [left, *rest])), [_OPERATORS[type(op)] for op in ops]

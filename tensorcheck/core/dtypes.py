@@ -42,7 +42,7 @@ class DType:
     def inexact(self) -> bool:
         return self.kind in ("float", "complex")
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return self.layout.bits * (2 if self.kind == "complex" else 1)
 

@@ -23,9 +23,7 @@ COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 
 def parse(text: str) -> ast.expr:
     if len(text) > MOST_CHARACTERS:
-        raise UsageError(
-            f"the expression has {len(text):,} characters, over the limit of {MOST_CHARACTERS:,}"
-        )
+        raise UsageError(f"the expression has {len(text):,} characters, over the limit of {MOST_CHARACTERS:,}")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

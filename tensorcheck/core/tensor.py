@@ -34,18 +34,14 @@ class Tensor:
     gaps: Gaps | None = None
     origin: Any = None  # What the format's writer needs to know.
     verify: Callable[[], None] | None = None  # Checks a stored checksum.
+    shape: Shape = field(init=False)
+    size: int = field(init=False)
+    nbytes: int = field(init=False)
 
-    @property
-    def shape(self) -> Shape:
-        return self.source.shape
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.source.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return (self.size * self.dtype.bits + 7) // 8
+    def __post_init__(self) -> None:
+        self.shape = self.source.shape
+        self.size = math.prod(self.shape)
+        self.nbytes = (self.size * self.dtype.bits + 7) // 8
 
 
 class Skipped(NamedTuple):

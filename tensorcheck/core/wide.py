@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Iterable
 from decimal import Context, Decimal
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 Number = int | float | Decimal
 
@@ -20,6 +20,14 @@ def ldexp(value: float, exponent: int) -> float | Decimal:
     return _DIGITS.normalize(Decimal(value) * Decimal(2) ** exponent)
 
 
+class SumOfSquares(Protocol):
+    @property
+    def squares(self) -> float: ...
+
+    @property
+    def exponent(self) -> int: ...
+
+
 class Norm(NamedTuple):
     """An L2 norm, held as a sum of squares in units of 4**exponent."""
 
@@ -31,7 +39,7 @@ class Norm(NamedTuple):
         return ldexp(math.sqrt(self.squares), self.exponent)
 
     @staticmethod
-    def over(parts: Iterable["Norm"]) -> "Norm":
+    def over(parts: Iterable[SumOfSquares]) -> "Norm":
         nonzero = [part for part in parts if part.squares]
         top = max((part.exponent for part in nonzero), default=0)
         return Norm(math.fsum(math.ldexp(part.squares, 2 * (part.exponent - top)) for part in nonzero), top)

@@ -16,7 +16,7 @@ def number(value: float | Decimal | str | None, digits: int = 4) -> str:
         return str(value)
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Inf" if value > 0 else "-Inf"
-    if 10**digits <= abs(value) < 1e6:
+    if 10**digits <= abs(float(value)) < 1e6:
         return f"{value:.0f}"
     return f"{value:.{digits}g}"
 

@@ -1,6 +1,5 @@
 """Runs tasks on threads, and merges their results in order."""
 
-import math
 import os
 import threading
 from collections import deque
@@ -8,7 +7,6 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
-from tensorcheck.core import boxes
 from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.source import Fetcher
 from tensorcheck.engine.plan import Job, Task, plan
@@ -46,16 +44,16 @@ _state = _ThreadState()
 
 
 def _merge(results: dict[int, Any], position: int, result: Any) -> None:
-    fresh = position not in results or (type(result) is Failure and type(results[position]) is not Failure)
-    results[position] = result if fresh else results[position].merge(result)
+    earlier = results.get(position)
+    results[position] = result if earlier is None or type(result) is Failure else earlier.merge(result)
 
 
-def run_task(task: Task) -> tuple[dict[int, Any], float]:
+def run_task(task: Task) -> tuple[dict[int, Any], int]:
     """Each job's result, and about how many bytes were read."""
     fetcher, stopping = _state.fetcher, _state.stopping
     fetcher.expect(task.extent)
     results: dict[int, Any] = {}
-    done = 0.0
+    done = 0
     for position, job, box in task.pieces:
         if stopping.is_set():
             break
@@ -67,7 +65,7 @@ def run_task(task: Task) -> tuple[dict[int, Any], float]:
             results[position] = Failure(cause_of(error))
             continue
         _merge(results, position, job.work(block, box))
-        done += job.nbytes * math.prod(boxes.shape_of(box)) / math.prod(job.source.shape)
+        done += min(block.nbytes, job.nbytes)
     fetcher.expect(None)
     return results, done
 

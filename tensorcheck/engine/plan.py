@@ -31,22 +31,21 @@ class Task(NamedTuple):
 
 def plan(jobs: Sequence[Job]) -> Iterator[Task]:
     batch = _Batch()
-    for _, group in groupby(enumerate(jobs), key=lambda item: item[1].source.records or item[0]):
-        fields = list(group)
-        position, job = fields[0]
-        if (
-            len(fields) == 1
-            and job.nbytes <= BLOCK_BYTES
-            and len(blocks := _first(job.source.blocks(), 2)) < 2
-        ):
-            for box in blocks:
-                extent = job.source.extent(box)
+    for records, group in groupby(enumerate(jobs), key=lambda item: item[1].source.records):
+        if records:
+            yield from batch.flush()
+            yield from _cut(list(group))
+            continue
+        for position, job in group:
+            blocks = _first(job.source.blocks(), 2)
+            if len(blocks) == 2:
+                yield from batch.flush()
+                yield from _cut([(position, job)])
+            elif blocks:
+                extent = job.source.extent(blocks[0])
                 if not batch.has_room(job, extent):
                     yield from batch.flush()
-                batch.add((position, job, box), extent)
-        else:
-            yield from batch.flush()
-            yield from _cut(fields)
+                batch.add((position, job, blocks[0]), extent)
     yield from batch.flush()
 
 

@@ -32,9 +32,7 @@ class ShardIndex(NamedTuple):
 class Inputs:
     files: list[Located] = field(default_factory=list)
     indexes: list[ShardIndex] = field(default_factory=list)
-    repeats: list[tuple[Located, Located]] = field(
-        default_factory=list
-    )  # Second names of files, with the first.
+    repeats: list[tuple[Located, Located]] = field(default_factory=list)  # Second names of files, with the first.
     others: list[Located] = field(default_factory=list)  # Whatever else the folders hold.
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -124,9 +122,7 @@ class _Search:
             else:
                 self.add_file(located)
         if unread:
-            self.inputs.notes.append(
-                f"Not checked in {root}, as their formats are not read: {words.listing(unread)}"
-            )
+            self.inputs.notes.append(f"Not checked in {root}, as their formats are not read: {words.listing(unread)}")
         self.check_numbering(paths)
 
     def walk(self, folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
@@ -154,12 +150,8 @@ class _Search:
             names = (f"{stem}{number:05}{tail}" for number in range(first, first + total))
             gone = [name for name in names if name not in known and not self.leaves_out(Located(name, name))]
             if gone:
-                message = (
-                    f"missing, with {len(gone) - 1:,} more shards" if gone[1:] else "the shard is missing"
-                )
-                self.inputs.problems.append(
-                    Problem(gone[0], None, f"{message}. Finish the download or the copy")
-                )
+                message = f"missing, with {len(gone) - 1:,} more shards" if gone[1:] else "the shard is missing"
+                self.inputs.problems.append(Problem(gone[0], None, f"{message}. Finish the download or the copy"))
 
 
 def _is_leftover_index(path: str, paths: list[str]) -> bool:

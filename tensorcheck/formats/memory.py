@@ -30,7 +30,7 @@ class InMemory(Source):
         return boxes.grid(boxes.whole(self.shape), self.tile, slowest_first(self.array.strides))
 
     def read(self, box: Box, fetcher: Fetcher) -> Array:
-        values = self.array[(*box, ...)]
+        values = boxes.part(self.array, box)
         return to_native(values).view(self.dtype.storage) if self.dtype else values
 
 

@@ -49,9 +49,7 @@ class StoredArray(NamedTuple):
 
 
 def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
-    stem = os.path.splitext(
-        os.path.basename(file.path.partition("?")[0] if region.store.remote else file.path)
-    )[0]
+    stem = os.path.splitext(os.path.basename(file.path.partition("?")[0] if region.store.remote else file.path))[0]
     file.origin = read_arrays(file, stem, region, options)
 
 

@@ -23,9 +23,7 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
     for info in archives.open_archive(region.store).infolist():
         name = info.filename.removesuffix(".npy")
         try:
-            file.origin.append(
-                _read_member(file, name, info, archives.member_region(region.store, info), options)
-            )
+            file.origin.append(_read_member(file, name, info, archives.member_region(region.store, info), options))
         except ReadError as error:
             file.fail(name, str(error))
     if {"format.npy", "shape.npy", "data.npy"} <= {member.info.filename for member in file.origin}:

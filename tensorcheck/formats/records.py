@@ -20,12 +20,10 @@ class Leaf(NamedTuple):
     shape: Shape  # The axes that array-valued fields add.
 
 
-def leaves(
-    raw: np.dtype[Any], *, pairs: bool = False, at: tuple[str, ...] = (), shape: Shape = ()
-) -> Iterator[Leaf]:
+def leaves(raw: np.dtype[Any], *, pairs: bool = False, at: tuple[str, ...] = (), shape: Shape = ()) -> Iterator[Leaf]:
     """With `pairs`, a record of a real and an imaginary part is one leaf."""
-    while raw.subdtype:
-        raw, shape = raw.subdtype[0], shape + raw.subdtype[1]
+    while array := raw.subdtype:
+        raw, shape = array[0], shape + array[1]
     if raw.names is None or (pairs and pair_dtype(raw)):
         yield Leaf(at, raw, shape)
         return
@@ -96,7 +94,7 @@ class Field(Source):
         outer, inner = box[: len(self.parent.shape)], box[len(self.parent.shape) :]
         if not fetcher.decoded or fetcher.decoded[:2] != (self.parent, outer):
             fetcher.decoded = self.parent, outer, self.parent.read(outer, fetcher)
-        values = field_of(fetcher.decoded[2], self.leaf.path)[(..., *inner)]
+        values = boxes.part(field_of(fetcher.decoded[2], self.leaf.path), inner)
         if values.dtype.names:
             parts = np.stack([to_native(values[name]) for name in values.dtype.names], axis=-1)
             return np.ascontiguousarray(parts).view(self.dtype.storage)[..., 0]

@@ -16,7 +16,7 @@ _RANDOM_STATE = re.compile(r"(^|[./_])(rng|random)_states?($|[./])")
 
 
 def role_of(name: str, shape: Shape) -> Role:
-    if not _TELLING_WORD.search(name):
+    if not _TELLING_WORD.search(name):  # Most names end here, which matters when there are 100,000.
         return "data"
     if (_COUNTER.search(name) and math.prod(shape) == 1) or _RANDOM_STATE.search(name):
         return "counter"

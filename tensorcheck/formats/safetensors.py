@@ -44,9 +44,7 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
             continue
         shape = checked_shape(entry["shape"])
         if math.prod(shape) * dtype.bits != 8 * (end - begin):
-            raise ReadError(
-                f"corrupt: {name} has {end - begin:,} bytes, which do not fit its shape and dtype"
-            )
+            raise ReadError(f"corrupt: {name} has {end - begin:,} bytes, which do not fit its shape and dtype")
         offset = start + begin
         source = (
             Packed(region.store, offset, shape)
@@ -73,20 +71,21 @@ def _validated(header: dict[str, Any], start: int, size: int) -> list[tuple[int,
     """The entries in the order of their data. They must cover it exactly, or some bytes would go unchecked."""
     entries = []
     for name, entry in header.items():
-        match entry:
-            case {"dtype": str(), "shape": _, "data_offsets": [int(begin), int(end)]} if begin <= end:
-                entries.append((begin, end, name, entry))
-            case _:
-                raise ReadError(
-                    f"corrupt: the header's entry for {name} needs a dtype, a shape and two offsets"
-                )
+        try:
+            begin, end = entry["data_offsets"]
+            whole = (
+                type(begin) is type(end) is int and begin <= end and type(entry["dtype"]) is str and "shape" in entry
+            )
+        except (TypeError, KeyError, ValueError):
+            whole = False
+        if not whole:
+            raise ReadError(f"corrupt: the header's entry for {name} needs a dtype, a shape and two offsets")
+        entries.append((begin, end, name, entry))
     entries.sort()
     position = 0
     for begin, end, name, _ in entries:
         if begin != position:
-            raise ReadError(
-                f"corrupt: {name} {'overlaps other data' if begin < position else 'follows a gap'}"
-            )
+            raise ReadError(f"corrupt: {name} {'overlaps other data' if begin < position else 'follows a gap'}")
         position = end
     if start + position > size:
         raise truncated("the file", start + position, size)

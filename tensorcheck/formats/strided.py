@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,15 @@ def strided_tile(shape: Shape, strides: Shape, itemsize: int) -> Shape:
     return tuple(tile)
 
 
+@lru_cache(maxsize=256)  # A model has many tensors, but few shapes.
+def _geometry(shape: Shape, strides: Shape) -> tuple[Box, int]:
+    """The box of everything, and the offset of the last element: -1 if there is none."""
+    last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return boxes.whole(shape), last if all(shape) else -1
+
+
 class Strided(Source):
-    __slots__ = ("offset", "raw", "store", "strides")
+    __slots__ = ("everything", "offset", "raw", "span", "store", "strides")
 
     def __init__(
         self, store: Store, offset: int, shape: Shape, raw: np.dtype[Any], strides: Shape | None = None
@@ -57,6 +65,7 @@ class Strided(Source):
         """`raw` has the byte order of the file. Strides are in bytes, not negative, and C order's by default."""
         self.store, self.offset, self.shape, self.raw = store, offset, shape, raw
         self.strides = boxes.c_strides(shape, raw.itemsize) if strides is None else strides
+        self.everything, self.span = _geometry(shape, self.strides)
 
     @property
     def tile(self) -> Shape:
@@ -67,21 +76,22 @@ class Strided(Source):
         return self.store.sequential
 
     def blocks(self) -> Iterable[Box]:
-        everything = boxes.whole(self.shape)
-        if 0 < math.prod(self.shape) <= 1 << 14:
-            return (everything,)
-        return boxes.grid(everything, self.tile, slowest_first(self.strides))
+        if 0 <= self.span < 1 << 16 and math.prod(self.shape) <= BLOCK_VALUES:
+            return (self.everything,)
+        return boxes.grid(self.everything, self.tile, slowest_first(self.strides))
 
     def extent(self, box: Box) -> Extent:
+        if box is self.everything:
+            return self.store, self.offset, self.offset + self.span + self.raw.itemsize
         first = last = self.offset
-        for side, stride in zip(box, self.strides):  # noqa: B905  (a hot loop)
+        for side, stride in zip(box, self.strides, strict=True):
             first += side.start * stride
             last += (side.stop - 1) * stride
         return self.store, first, last + self.raw.itemsize
 
     def read(self, box: Box, fetcher: Fetcher) -> Array:
         store, start, stop = self.extent(box)
-        shape = boxes.shape_of(box)
+        shape = self.shape if box is self.everything else boxes.shape_of(box)
         if stop - start > 2 * BLOCK_BYTES and stop - start > 2 * math.prod(shape) * self.raw.itemsize:
             return self._gather(box, fetcher)
         values: Array = np.ndarray(shape, self.raw, fetcher.fetch(store, start, stop), 0, self.strides)
@@ -117,7 +127,5 @@ class Packed(Source):
             last = sum((side.stop - 1) * stride for side, stride in zip(piece, strides, strict=True))
             pairs = self.pairs.read((slice(first // 2, last // 2 + 1),), fetcher)
             values = np.stack([pairs & 15, pairs >> 4], axis=-1)
-            out[boxes.within(piece, box)] = np.ndarray(
-                boxes.shape_of(piece), "u1", values, first % 2, strides
-            )
+            out[boxes.within(piece, box)] = np.ndarray(boxes.shape_of(piece), "u1", values, first % 2, strides)
         return out

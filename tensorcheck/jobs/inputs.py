@@ -27,9 +27,7 @@ class Selection(NamedTuple):
     def may_reach(self, name: str) -> bool:
         """Whether an unreadable member, which may be a whole group, could hold a selected tensor."""
         prefixes = (re.split(r"[*?[]", pattern)[0] for pattern in self.include)
-        beneath = any(
-            prefix.startswith((f"{name}/", f"{name}.")) or name.startswith(prefix) for prefix in prefixes
-        )
+        beneath = any(prefix.startswith((f"{name}/", f"{name}.")) or name.startswith(prefix) for prefix in prefixes)
         return self.selects(name) or (beneath and not globs.matches_any(name, self.exclude))
 
 
@@ -38,17 +36,14 @@ class Selected:
     """One stored tensor, with each of its selected names."""
 
     file: TensorFile
-    names: list[Tensor]
+    tensor: Tensor
+    names: list[Tensor]  # `tensor` is the first.
     opted_in: bool  # Named exactly, or the only tensor of its file.
-
-    @property
-    def tensor(self) -> Tensor:
-        return self.names[0]
 
     @property
     def is_clipped(self) -> bool:
         """Whether a clip would change it, so that it is part of the global norm."""
-        tensor = self.names[0]
+        tensor = self.tensor
         return tensor.dtype.inexact and (tensor.role == "data" or (self.opted_in and tensor.role != "index"))
 
     def problem(self, message: str) -> Problem:
@@ -101,9 +96,7 @@ def select(files: Sequence[TensorFile], selection: Selection, report: Report) ->
         report.notes.append(f"{words.count(left_out, 'tensor')} not selected by --include and --exclude")
     if not selected and not report.errors:
         cause = "every tensor is excluded" if names else "there are no tensors of numbers"
-        report.errors.append(
-            Problem(files[0].path if len(files) == 1 else None, None, f"nothing to check: {cause}")
-        )
+        report.errors.append(Problem(files[0].path if len(files) == 1 else None, None, f"nothing to check: {cause}"))
     return selected
 
 
@@ -116,7 +109,7 @@ def _select_in(file: TensorFile, selection: Selection) -> Iterator[Selected]:
         if filtered and not (names := [tensor for tensor in names if selection.selects(tensor.name)]):
             continue
         yield Selected(
-            file, names, only or bool(filtered and any(t.name in selection.include for t in names))
+            file, names[0], names, only or bool(filtered and any(t.name in selection.include for t in names))
         )
 
 

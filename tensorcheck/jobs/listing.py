@@ -12,7 +12,7 @@ _ADDED_UP = ("elements", "nan", "posinf", "neginf", "missing", "unwritten")
 
 
 def global_norm(stats: Mapping[Selected, Stats]) -> Norm:
-    return Norm.over(each_stats.norm for each, each_stats in stats.items() if each.is_clipped)
+    return Norm.over([each_stats for each, each_stats in stats.items() if each.is_clipped])
 
 
 def totals(stats: Mapping[Selected, Stats], entries: Mapping[Tensor, Entry]) -> Entry:
@@ -22,9 +22,7 @@ def totals(stats: Mapping[Selected, Stats], entries: Mapping[Tensor, Entry]) -> 
         "tensors": len(firsts),
         **{field: sum([entry[field] for entry in firsts]) for field in _ADDED_UP},
         "bytes": sum([each.tensor.nbytes for each in stats]),
-        "l2": Norm.over(
-            each_stats.norm for each, each_stats in stats.items() if each.tensor.dtype.inexact
-        ).value,
+        "l2": Norm.over([each_stats for each, each_stats in stats.items() if each.tensor.dtype.inexact]).value,
         "global_norm": global_norm(stats).value,
     }
 

@@ -40,9 +40,7 @@ def with_gaps(measured: Measured | None, tensor: Tensor) -> Measured:
     """Adds the values that the format leaves out because they equal its fill value."""
     measured = measured or Measured(Stats())
     if tensor.gaps and tensor.gaps.are_values:
-        measured.stats.merge(
-            measure(tensor.gaps.fill, tensor.dtype, tensor.missing).repeated(tensor.gaps.size)
-        )
+        measured.stats.merge(measure(tensor.gaps.fill, tensor.dtype, tensor.missing).repeated(tensor.gaps.size))
     return measured
 
 
@@ -52,14 +50,8 @@ def measure_all(selected: Sequence[Selected], engine: Engine, report: Report) ->
     jobs = [Job(t.source, partial(measure_block, t.dtype, t.missing), t.nbytes) for t in tensors]
     results = dict(zip(selected, engine.fold(jobs, "Scanning"), strict=True))
     results.update(verify_checksums(selected, engine))
-    report.errors += [
-        each.problem(result.message) for each, result in results.items() if type(result) is Failure
-    ]
-    return {
-        each: with_gaps(result, each.tensor)
-        for each, result in results.items()
-        if type(result) is not Failure
-    }
+    report.errors += [each.problem(result.message) for each, result in results.items() if type(result) is Failure]
+    return {each: with_gaps(result, each.tensor) for each, result in results.items() if type(result) is not Failure}
 
 
 def verify_checksums(selected: Sequence[Selected], engine: Engine) -> dict[Selected, Failure]:

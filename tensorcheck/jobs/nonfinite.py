@@ -43,9 +43,7 @@ def present(stats: Stats, without: Collection[str] = ()) -> tuple[str, ...]:
 
 def counted(stats: Stats, kinds: Collection[str] = NONFINITE_KINDS) -> str:
     """As in "3 NaN and 1 +Inf"."""
-    return words.listing(
-        [f"{n:,} {LABELS[kind]}" for kind, n in stats.by_kind.items() if n and kind in kinds]
-    )
+    return words.listing([f"{n:,} {LABELS[kind]}" for kind, n in stats.by_kind.items() if n and kind in kinds])
 
 
 def describe(tensor: Tensor, stats: Stats, kinds: Collection[str], where: str) -> str:
@@ -65,11 +63,7 @@ def unwritten_finding(each: Selected, allowed: Collection[str], *, allow_fill: b
         return None
     size, fill, first, _ = tensor.gaps
     message = f"{size:,} of {words.count(tensor.size, 'value')} never written, first at {words.index(first)}"
-    kinds = [
-        kind
-        for kind in NONFINITE_KINDS
-        if tensor.dtype.inexact and mark_nonfinite(tensor.dtype, [kind], fill)
-    ]
+    kinds = [kind for kind in NONFINITE_KINDS if tensor.dtype.inexact and mark_nonfinite(tensor.dtype, [kind], fill)]
     if kinds and not allow_fill and kinds[0] not in allowed:
         message += f". Readers will get {LABELS[kinds[0]]} there: if that is meant, pass --allow-fill"
         return Finding("unwritten", "error", each.file.path, tensor.name, message)

@@ -73,20 +73,14 @@ def _judge_nonfinite(
     report: Report,
 ) -> None:
     suspects = {each: m for each, m in measured.items() if m.stats.nonfinite or each.tensor.gaps}
-    allowed = {
-        each: nonfinite.allowed_kinds(each, checks.allow, allow_fill=checks.allow_fill) for each in suspects
-    }
+    allowed = {each: nonfinite.allowed_kinds(each, checks.allow, allow_fill=checks.allow_fill) for each in suspects}
     searches = {}
     for each, m in suspects.items():
         wanted = [(tensor, nonfinite.present(m.stats)) for tensor in each.names]
         for tensor, kinds in [*wanted, (each.tensor, nonfinite.present(m.stats, allowed[each]))]:
             if kinds:
                 # Another name may see the same values in another order.
-                own = (
-                    m
-                    if tensor is each.tensor
-                    else Measured(m.stats, tuple(slice(0, n) for n in tensor.shape))
-                )
+                own = m if tensor is each.tensor else Measured(m.stats, tuple(slice(0, n) for n in tensor.shape))
                 searches[tensor, kinds] = partial(locate_nonfinite, tensor, own, kinds)
     found = dict(zip(searches, engine.attempt(searches.values()), strict=True))
     for each, m in suspects.items():
@@ -120,9 +114,5 @@ def _add_histograms(
             continue
         tensor, counts = each.tensor, result or Histogram()
         if tensor.gaps and tensor.gaps.are_values:
-            counts.update(
-                dict.fromkeys(histogram(tensor.gaps.fill, tensor.dtype, tensor.missing), tensor.gaps.size)
-            )
-        entries[tensor]["histogram"] = [
-            {"exponent": e, "count": count} for e, count in sorted(counts.items())
-        ]
+            counts.update(dict.fromkeys(histogram(tensor.gaps.fill, tensor.dtype, tensor.missing), tensor.gaps.size))
+        entries[tensor]["histogram"] = [{"exponent": e, "count": count} for e, count in sorted(counts.items())]

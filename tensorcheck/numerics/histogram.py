@@ -24,6 +24,4 @@ def histogram(block: Array, dtype: DType, missing: Array | None = None) -> Histo
     if not exponents.size:
         return Histogram()
     low = int(exponents.min())
-    return Histogram(
-        {low + at: count for at, count in enumerate(np.bincount(exponents - low).tolist()) if count}
-    )
+    return Histogram({low + at: count for at, count in enumerate(np.bincount(exponents - low).tolist()) if count})

@@ -56,7 +56,7 @@ class Stats:
 
     @property
     def absmax(self) -> Number:
-        return max(abs(self.low), abs(self.high)) if self.count else 0  # type: ignore[return-value]
+        return 0 if not self.count else self.high if self.high >= -self.low else -self.low
 
     @property
     def norm(self) -> Norm:

@@ -28,12 +28,12 @@ def scan(values: Array, layout: Layout) -> Scan:
             values = decoding_table(layout)[values.view(f"u{values.itemsize}")]
         finite = np.isfinite(values)
         if not finite.all():
-            posinf, neginf = np.count_nonzero(values == np.inf), np.count_nonzero(values == -np.inf)
-            nan = values.size - np.count_nonzero(finite) - posinf - neginf
+            posinf, neginf = int((values == np.inf).sum()), int((values == -np.inf).sum())
+            nan = values.size - int(np.count_nonzero(finite)) - posinf - neginf
             values = values[finite]
-        subnormal = np.count_nonzero(np.abs(values) < 2.0 ** (1 - layout.bias))
+        subnormal = int(np.count_nonzero(np.abs(values) < 2.0 ** (1 - layout.bias)))
     zeros = values.size - np.count_nonzero(values)
-    counts = values.size, int(nan), int(posinf), int(neginf), int(zeros), int(max(subnormal - zeros, 0))
+    counts = values.size, nan, posinf, neginf, int(zeros), int(max(subnormal - zeros, 0))
     if not values.size:
         return *counts, math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0
     return *counts, values.min().item(), values.max().item(), *moments(values)
@@ -72,7 +72,7 @@ def decoding_table(layout: Layout) -> Array:
         values[size == layout.inf] = np.inf
     if layout.nan == sign:
         values[sign] = np.nan
-    return np.where(codes & sign, -values, values).astype(np.float32)
+    return np.asarray(np.where(codes & sign, -values, values), np.float32)
 
 
 def widen(codes: Array, out: Array, layout: Layout) -> None:

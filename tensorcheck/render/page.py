@@ -51,7 +51,5 @@ def row(*cells: str | Span) -> list[Span]:
 def inert(text: str) -> str:
     """Text from a file, made unable to move a cursor, reorder a line or command a CI runner."""
     if not text.isprintable():
-        text = "".join(
-            char if char.isprintable() else char.encode("unicode_escape").decode() for char in text
-        )
+        text = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
     return text.replace("##[", "##\\[").replace("##vso[", "##vso\\[")

@@ -1,5 +1,7 @@
 """The text report on a terminal: coloured, and fitted to its width with rich."""
 
+import re
+
 from rich.console import Console
 from rich.text import Text
 
@@ -7,6 +9,8 @@ from tensorcheck.core.report import Report
 from tensorcheck.render.page import Line, Table, ViewOptions, inert
 from tensorcheck.render.text import GAP, width_of
 from tensorcheck.render.views import page_of
+
+_HANGING = 6
 
 
 def draw(report: Report, options: ViewOptions, console: Console) -> None:
@@ -16,15 +20,17 @@ def draw(report: Report, options: ViewOptions, console: Console) -> None:
 
 
 def _line(line: Line, console: Console) -> list[Text]:
-    text = Text.assemble(*((inert(span.text), span.style) for span in line.spans))
-    parts = (
-        [text]
-        if line.drawing
-        else list(text.wrap(console, max(console.width - line.indent, 20), overflow="fold"))
-    )
-    for part in parts:
+    """Wraps at spaces only, so that a name or a path can be copied in one piece."""
+    text = Text.assemble(" " * line.indent, *((inert(span.text), span.style) for span in line.spans))
+    cuts, start, room = [], 0, console.width
+    for word in [] if line.drawing else list(re.finditer(r"\S+", text.plain))[1:]:
+        if width_of(text.plain[start : word.end()]) > room:
+            cuts.append(start := word.start())
+            room = console.width - _HANGING
+    parts = list(text.divide(cuts))
+    for position, part in enumerate(parts):
         part.rstrip()
-        part.pad_left(line.indent)
+        part.pad_left(_HANGING if position else 0)
     return parts
 
 
@@ -34,12 +40,10 @@ def _table(table: Table, room: int) -> list[Text]:
     rows = [header, *([(inert(cell.text), cell.style) for cell in row] for row in table.rows)]
     widths = {at: max(width_of(row[at][0]) for row in rows) for at in range(len(header))}
     longest, widths[0] = widths[0], min(widths[0], room * 3 // 5)
-    for at in sorted(widths, key=lambda at: -table.columns[at].spare):
-        if table.columns[at].spare and sum(widths.values()) + GAP * (len(widths) - 1) > room:
-            del widths[at]
-    widths[0] = max(
-        len(header[0][0]), min(longest, widths[0] + room - sum(widths.values()) - GAP * (len(widths) - 1))
-    )
+    for spare in sorted({column.spare for column in table.columns} - {0}, reverse=True):
+        if sum(widths.values()) + GAP * (len(widths) - 1) > room:
+            widths = {at: width for at, width in widths.items() if table.columns[at].spare != spare}
+    widths[0] = max(len(header[0][0]), min(longest, widths[0] + room - sum(widths.values()) - GAP * (len(widths) - 1)))
     lines = []
     for row in rows:
         if width_of(row[0][0]) > widths[0]:

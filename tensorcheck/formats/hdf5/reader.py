@@ -79,9 +79,7 @@ class _Reader:
                 source = records.Field(whole, leaf, dtype)
             tensor = Tensor(name, dtype, source, tie=(found.identity, leaf.path, inner and inner.path))
             tensor.origin = Origin(found.place, leaf, elsewhere)
-            tensor.role = conventions.declared_role(name, attributes, found.group) or role_of(
-                name, source.shape
-            )
+            tensor.role = conventions.declared_role(name, attributes, found.group) or role_of(name, source.shape)
             if dtype.kind != "bool" and h5py.check_enum_dtype(leaf.raw):
                 tensor.role = "index"
             if attributes or self.netcdf:
@@ -149,11 +147,7 @@ def _source(
     verbatim: bool,
 ) -> Source:
     shape, filters, region = checked_shape(dataset.shape), handles.filters_of(creation), place.region
-    plain = (
-        raw.kind in "biufc"
-        and written is None
-        and (verbatim or dataset.get_type() == h5py.h5t.py_create(raw))
-    )
+    plain = raw.kind in "biufc" and written is None and (verbatim or dataset.get_type() == h5py.h5t.py_create(raw))
     if plain and not region.store.sequential and (offset := dataset.get_offset()) is not None:
         if (end := offset + math.prod(shape) * raw.itemsize) > region.size:
             raise truncated("the dataset", end, region.size)

@@ -34,9 +34,7 @@ def select(dataset: Any, box: Box) -> tuple[Any, Any]:
 class Dataset(Source):
     """Read through h5py, which lets one thread in at a time."""
 
-    def __init__(
-        self, region: Region, name: bytes, shape: Shape, raw: np.dtype[Any], *, verbatim: bool
-    ) -> None:
+    def __init__(self, region: Region, name: bytes, shape: Shape, raw: np.dtype[Any], *, verbatim: bool) -> None:
         """With `verbatim`, the file's bytes are taken as they are, with no conversion by HDF5."""
         self.region, self.name, self.shape, self.raw, self.verbatim = region, name, shape, raw, verbatim
         self.chunk: Shape | None = None
@@ -77,8 +75,7 @@ class Deflated(Dataset):
         out = np.empty(boxes.shape_of(box) if pieces[1:] else 0, self.raw)
         for piece in pieces:
             cell = tuple(
-                slice(side.start - side.start % n, side.stop)
-                for side, n in zip(piece, self.chunk, strict=True)
+                slice(side.start - side.start % n, side.stop) for side, n in zip(piece, self.chunk, strict=True)
             )
             values = self._inflate(boxes.origin(cell))[boxes.within(piece, cell)]
             if len(pieces) == 1:
@@ -94,9 +91,7 @@ class Deflated(Dataset):
         applied = [code for position, code in enumerate(self.filters) if not skipped >> position & 1]
         size = math.prod(self.chunk) * self.raw.itemsize
         try:
-            stored = np.frombuffer(
-                deflate.zlib_decompress(data, size) if DEFLATE in applied else data, np.uint8
-            )
+            stored = np.frombuffer(deflate.zlib_decompress(data, size) if DEFLATE in applied else data, np.uint8)
         except deflate.DeflateError as error:
             raise ReadError(f"corrupt: the chunk at {list(corner)} cannot be decompressed") from error
         if stored.size != size:
@@ -128,9 +123,7 @@ class Ragged(Source):
     def _joined(self, box: Box) -> Array:
         rows = records.field_of(self.parent.read(box, Fetcher()), self.outer.path)
         parts = [records.field_of(row, self.inner.path).reshape(-1) for row in rows.flat if np.size(row)]
-        return np.concatenate(
-            [np.empty(0, self.dtype.storage), *parts], casting="unsafe", dtype=self.dtype.storage
-        )
+        return np.concatenate([np.empty(0, self.dtype.storage), *parts], casting="unsafe", dtype=self.dtype.storage)
 
     def read(self, box: Box, fetcher: Fetcher) -> Array:
         first, last = (bisect_right(self.starts, at) - 1 for at in (box[0].start, box[0].stop - 1))

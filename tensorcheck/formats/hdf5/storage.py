@@ -30,15 +30,11 @@ def written_boxes(walk: Walk, place: Place, dataset: Any, creation: Any, depth: 
 
 
 def _chunks(dataset: Any, shape: Shape, chunk: Shape) -> list[Box] | None:
-    if dataset.get_num_chunks() >= math.prod(
-        -(-length // step) for length, step in zip(shape, chunk, strict=True)
-    ):
+    if dataset.get_num_chunks() >= math.prod(-(-length // step) for length, step in zip(shape, chunk, strict=True)):
         return None
     corners: list[Shape] = []
     dataset.chunk_iter(lambda stored: corners.append(stored.chunk_offset))
-    cells = (
-        tuple(slice(at, at + n) for at, n in zip(corner, chunk, strict=True)) for corner in sorted(corners)
-    )
+    cells = (tuple(slice(at, at + n) for at, n in zip(corner, chunk, strict=True)) for corner in sorted(corners))
     return [part for cell in cells if (part := boxes.overlap(cell, boxes.whole(shape)))]
 
 
@@ -78,18 +74,12 @@ def _mapped(walk: Walk, place: Place, shape: Shape, creation: Any, depth: int) -
         if wanted.get_select_type() == h5py.h5s.SEL_ALL:
             short = math.prod(dataset.shape) < target.get_select_npoints()
         else:
-            short = any(
-                side.stop > length for side, length in zip(_bounds(wanted), dataset.shape, strict=True)
-            )
+            short = any(side.stop > length for side, length in zip(_bounds(wanted), dataset.shape, strict=True))
         if short or written_boxes(walk, source, dataset, dataset.get_create_plist(), depth + 1) is not None:
-            raise ReadError(
-                f"its source {path} in {file_name} is only partly written. Scan that file instead"
-            )
+            raise ReadError(f"its source {path} in {file_name} is only partly written. Scan that file instead")
         parts.append(_bounds(target))
         mapped += target.get_select_npoints()
-    if any(boxes.overlap(a, b) for i, a in enumerate(parts[:1000]) for b in parts[:i]) or mapped != size_of(
-        parts
-    ):
+    if any(boxes.overlap(a, b) for i, a in enumerate(parts[:1000]) for b in parts[:i]) or mapped != size_of(parts):
         if mapped < math.prod(shape):
             raise ReadError("its sources interleave and leave gaps. Scan the source files instead")
         return None

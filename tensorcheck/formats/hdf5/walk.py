@@ -46,9 +46,7 @@ class Walk:
     def datasets(self) -> Iterator[Found]:
         """Hard links come first, so that a dataset's first name is its real one. Each group is entered once."""
         entered: set[tuple[Region, int]] = set()
-        pending: deque[tuple[str, Place, bytes, Attributes]] = deque(
-            [("", Place(self.region, b"/"), b".", {})]
-        )
+        pending: deque[tuple[str, Place, bytes, Attributes]] = deque([("", Place(self.region, b"/"), b".", {})])
         while pending:
             name, parent, link, group = pending.popleft()
             try:
@@ -68,8 +66,9 @@ class Walk:
 
     def _enter(self, name: str, place: Place, pending: deque[Any]) -> None:
         group = h5py.h5g.open(place.root, place.path)
-        attributes, hard = attributes_of(group), []
-        for link in h5py.Group(group).id:
+        attributes = attributes_of(group)
+        hard: list[Any] = []
+        for link in group:
             item = f"{name}/{link.decode(errors='backslashreplace')}".lstrip("/"), place, link, attributes
             (hard if group.links.get_info(link).type == h5py.h5l.TYPE_HARD else pending).append(item)
         pending.extendleft(reversed(hard))
@@ -103,9 +102,7 @@ class Walk:
         try:
             return self.resolve(Place(region, b"/"), path, hops)
         except Dangling:
-            raise ReadError(
-                f"refers to {path.decode(errors='replace')} in {file_name}, which is missing"
-            ) from None
+            raise ReadError(f"refers to {path.decode(errors='replace')} in {file_name}, which is missing") from None
 
     def referenced(self, region: Region, file_name: str) -> str:
         top, anywhere = self.region.store.path, self.options.follow_external

@@ -5,17 +5,17 @@ static int level, best_level;
 static const char *const LEVELS[] = {"baseline", "avx2", "avx512"};
 
 #if defined(__x86_64__)
-#include <xmmintrin.h>
+#include <immintrin.h>
 #if defined(__clang__)
 #define AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"), min_vector_width(512)))
 #else
 #define AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,prefer-vector-width=512")))
 #endif
-#define AVX2 __attribute__((target("avx2")))
+#define AVX2 __attribute__((target("avx2,fma")))
 static int detect_level(void) {
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
         return 2;
-    return __builtin_cpu_supports("avx2") != 0;
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 /* Another library may have told the CPU to treat subnormals as zero. */
 #define WITH_SUBNORMALS(call) { unsigned mode = _mm_getcsr(); _mm_setcsr(mode & ~0x8040u); call; _mm_setcsr(mode); }

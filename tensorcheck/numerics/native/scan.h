@@ -1,6 +1,6 @@
 /* All statistics of a block, in chunks that stay in the first-level cache. */
 
-enum { CHUNK = 4096, LANES = 16 };
+enum { CHUNK = 4096, LANES = 32 };
 
 /* The mean is pivot + offset, which keeps the digits that one double would lose. */
 typedef struct { double count, pivot, offset, deviation, squares; } Moments;
@@ -12,24 +12,40 @@ typedef struct {
     Moments moments;
 } Scan;
 
+/* Adding as a multiplication by one, hidden from the compiler, leaves the adders free for the conversions. */
+static volatile const double unity = 1;
+
 /* Fixed lanes fix the order of the additions, whatever the width N of the CPU's vectors. */
 #define DEFINE_SUMS(T, N, TARGET) \
     TARGET static Sums sums_##T##_##N(const T *x, int n) { \
         typedef double Vector __attribute__((vector_size(8 * N))); \
-        Vector sum[LANES / N] = {0}, squares[LANES / N] = {0}; \
+        Vector sum[LANES / N] = {0}, squares[LANES / N] = {0}, one = sum[0] + unity; \
         int i = 0; \
         for (; i + LANES <= n; i += LANES) \
             for (int k = 0; k < LANES / N; k++) { \
                 Vector value = {FIRST_##N((x + i + k * N))}; \
-                sum[k] += value; \
-                squares[k] += value * value; \
+                sum[k] = MULTIPLY_ADD_##N(value, one, sum[k]); \
+                /* A float's square is exact as a double, so fusing changes no bit. */ \
+                if (sizeof(T) == 4) squares[k] = MULTIPLY_ADD_##N(value, value, squares[k]); \
+                else squares[k] += value * value; \
             } \
         Sums total = {0, 0}; \
         for (; i < n; i++) total.sum += x[i], total.squares += (double)x[i] * x[i]; \
-        _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) \
-            total.sum += sum[j / N][j % N], total.squares += squares[j / N][j % N]; \
+        for (int half = LANES / N / 2; half; half /= 2) \
+            for (int k = 0; k < half; k++) sum[k] += sum[k + half], squares[k] += squares[k + half]; \
+        for (int half = N / 2; half; half /= 2) \
+            for (int j = 0; j < half; j++) sum[0][j] += sum[0][j + half], squares[0][j] += squares[0][j + half]; \
+        total.sum += sum[0][0], total.squares += squares[0][0]; \
         return total; \
     }
+#if defined(__x86_64__)
+#define MULTIPLY_ADD_4 _mm256_fmadd_pd
+#define MULTIPLY_ADD_8 _mm512_fmadd_pd
+#else
+#define MULTIPLY_ADD_4 MULTIPLY_ADD_2
+#define MULTIPLY_ADD_8 MULTIPLY_ADD_2
+#endif
+#define MULTIPLY_ADD_2(a, b, c) (a * b + c)
 #define FIRST_2(p) p[0], p[1]
 #define FIRST_4(p) FIRST_2(p), p[2], p[3]
 #define FIRST_8(p) FIRST_4(p), p[4], p[5], p[6], p[7]

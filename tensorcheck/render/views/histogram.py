@@ -9,9 +9,7 @@ _RANGES = {"fp16": DTYPES["float16"], "e5m2": DTYPES["float8_e5m2"], "e4m3": DTY
 _MOST_ROWS = 16
 _BAR = 26
 
-LEGEND = (
-    "█ the type holds these magnitudes  ▒ with fewer digits (subnormal)  ↑ some overflow  ↓ some become 0"
-)
+LEGEND = "█ the type holds these magnitudes  ▒ with fewer digits (subnormal)  ↑ some overflow  ↓ some become 0"
 
 
 def draw(title: str, entry: Entry) -> Page:
@@ -22,12 +20,9 @@ def draw(title: str, entry: Entry) -> Page:
         return page
     step = -(-(max(counts) - min(counts) + 1) // _MOST_ROWS)
     bins = {
-        low: sum(counts.get(low + at, 0) for at in range(step))
-        for low in range(min(counts), max(counts) + 1, step)
+        low: sum(counts.get(low + at, 0) for at in range(step)) for low in range(min(counts), max(counts) + 1, step)
     }
-    page.append(
-        line(Span(f"{'|x| from':>10} {'':{_BAR}} {'values':>14}  {'  '.join(_RANGES)}", "dim"), drawing=True)
-    )
+    page.append(line(Span(f"{'|x| from':>10} {'':{_BAR}} {'values':>14}  {'  '.join(_RANGES)}", "dim"), drawing=True))
     for low, count in reversed(bins.items()):
         eighths = max(round(8 * _BAR * count / max(bins.values())), count > 0)
         bar = "█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()

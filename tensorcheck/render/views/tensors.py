@@ -26,7 +26,7 @@ SORT_KEYS: dict[str, Callable[[Entry], Any]] = {
     "file": lambda entry: 0,
 }
 
-_STATISTICS = {"min": 3, "max": 3, "mean": 5, "std": 4, "absmax": 0, "l2": 1}  # With how spare each is.
+_STATISTICS = {"min": 4, "max": 4, "mean": 5, "std": 5, "absmax": 0, "l2": 0}  # With how spare each is.
 
 
 def listed(report: Report) -> list[Listed]:
@@ -43,12 +43,13 @@ def in_order(report: Report, options: ViewOptions) -> list[Listed]:
     rank = {(f.file, f.tensor): 1 for f in report.findings}
     rank |= {(f.file, f.tensor): 0 for f in report.findings if f.severity == "error"}
     key = SORT_KEYS[sort_key(report, options)]
-    return sorted(listed(report), key=lambda item: (rank.get((item[0], item[1]["name"]), 2), key(item[1])))
+    ordered = sorted(listed(report), key=lambda item: key(item[1]))
+    return sorted(ordered, key=lambda item: rank.get((item[0], item[1]["name"]), 2)) if rank else ordered
 
 
 def short_paths(paths: list[str]) -> dict[str, str]:
     """Each path without the folder that all share."""
-    shared = os.path.commonprefix(paths).rpartition("/")[0]
+    shared = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071  (commonpath refuses a mix of paths and URLs)
     return {path: path[len(shared) :].lstrip("/") for path in paths}
 
 
@@ -68,13 +69,10 @@ def table(report: Report, options: ViewOptions) -> Page:
     files = short_paths([file["path"] for file in report.body["files"] if file["tensors"]])
     columns = [
         Column("tensor", left=True),
-        Column("dtype", left=True, spare=2),
-        Column("shape", left=True, spare=2),
+        Column("dtype", left=True, spare=1),
+        Column("shape", left=True, spare=3),
     ]
-    rows = [
-        row(name_cell(path, entry, files), entry["dtype"], words.shape(entry["shape"]))
-        for path, entry in shown
-    ]
+    rows = [row(name_cell(path, entry, files), entry["dtype"], words.shape(entry["shape"])) for path, entry in shown]
 
     def add(column: Column, cell: Callable[[Entry], Span]) -> None:
         columns.append(column)
@@ -87,9 +85,7 @@ def table(report: Report, options: ViewOptions) -> Page:
         add(Column("NaN"), lambda entry: count_cell(entry["nan"]))
         add(Column("Inf"), lambda entry: count_cell(entry["posinf"] + entry["neginf"]))
     for field in ("missing", "unwritten", "zeros", "subnormal"):
-        if field == options.sort or (
-            field in ("missing", "unwritten") and any(entry[field] for _, entry in shown)
-        ):
+        if field == options.sort or (field in ("missing", "unwritten") and any(entry[field] for _, entry in shown)):
             add(Column(field), lambda entry, field=field: count_cell(entry[field], ""))  # type: ignore[misc]
     for field, spare in _STATISTICS.items():
         column = Column(field, spare=0 if field == options.sort else spare)
@@ -100,10 +96,9 @@ def table(report: Report, options: ViewOptions) -> Page:
 
 def remarks(report: Report) -> Page:
     """Names what was let through or not looked at."""
-    skipped = [
-        f"{item['name']} ({item['reason']})" for file in report.body["files"] for item in file["skipped"]
-    ]
-    allowed = [f"{entry['allowed']} in {entry['name']}" for _, entry in listed(report) if "allowed" in entry]
-    tied = [f"{entry['name']} is {entry['same_as']}" for _, entry in listed(report) if "same_as" in entry]
+    skipped = [f"{item['name']} ({item['reason']})" for file in report.body["files"] for item in file["skipped"]]
+    entries = [entry for file in report.body["files"] for entry in file["tensors"]]
+    allowed = [f"{entry['allowed']} in {entry['name']}" for entry in entries if "allowed" in entry]
+    tied = [f"{entry['name']} is {entry['same_as']}" for entry in entries if "same_as" in entry]
     lists = {"Allowed": allowed, "Skipped, as they are not numbers": skipped, "Counted once": tied}
     return [dim(f"{title}: {words.listing(items)}") for title, items in lists.items() if items]

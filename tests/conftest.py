@@ -1,0 +1,74 @@
+import json
+import os
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+from tensorcheck.cli.main import main
+from tensorcheck.numerics import kernels, twin
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def report(self):
+        return json.loads(self.out, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+    @property
+    def tensors(self):
+        return {tensor["name"]: tensor for file in self.report["files"] for tensor in file["tensors"]}
+
+    @property
+    def totals(self):
+        return self.report["totals"]
+
+    @property
+    def said(self):
+        """The messages of all errors and findings."""
+        return " ".join(item["message"] for item in self.report["errors"] + self.report["findings"])
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def text(capsys):
+    """Runs a command line in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = main(
+            [os.fspath(argument) if isinstance(argument, os.PathLike) else str(argument) for argument in arguments]
+        )
+        outcome = Outcome(code, *capsys.readouterr())
+        assert "internal error" not in outcome.err, outcome.err
+        return outcome
+
+    return run
+
+
+@pytest.fixture
+def cli(text):
+    """Runs a command line, for its JSON report."""
+    return lambda *arguments: text(*arguments, "--format", "json")
+
+
+@pytest.fixture(params=["baseline", "avx2", "avx512", "numpy"])
+def kernel(request, monkeypatch):
+    """Makes each build of the kernels the active one in turn. A CPU that lacks one repeats the one below."""
+    if request.param == "numpy" or kernels.active is twin:
+        monkeypatch.setattr(kernels, "active", twin)
+        yield twin
+        return
+    kernels.active.instruction_set(["baseline", "avx2", "avx512"].index(request.param))
+    yield kernels.active
+    kernels.active.instruction_set(2)

@@ -1,0 +1,96 @@
+"""The C kernels, their twin and ml_dtypes agree."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tensorcheck.core.dtypes import DTYPES, E8M0
+from tensorcheck.numerics import twin
+
+NARROW = [d for d in DTYPES.values() if d.kind == "float" and d.narrow and d is not E8M0]
+SCANNED = [
+    d for d in DTYPES.values() if d.kind in ("float", "int", "uint") and d.bits in (8, 16, 32, 64) and d is not E8M0
+]
+
+
+def every_pattern(dtype):
+    return np.arange(1 << dtype.bits).astype(f"u{dtype.storage.itemsize}")
+
+
+def unaligned(array, offset):
+    memory = np.zeros(array.nbytes + offset, np.uint8)
+    memory[offset:] = array.view(np.uint8)
+    return memory[offset:].view(array.dtype)
+
+
+def assert_same_scan(got, wanted):
+    assert got[:8] == wanted[:8]
+    if got[0]:
+        scale = max(abs(got[6]), abs(got[7]))
+        assert got[8] + got[9] == pytest.approx(wanted[8] + wanted[9], abs=1e-12 * scale)
+        assert got[10:] == pytest.approx(wanted[10:], rel=1e-10, abs=0)
+
+
+@pytest.mark.parametrize("dtype", SCANNED, ids=str)
+def test_scan_equals_its_twin_at_odd_lengths_and_unaligned_starts(kernel, dtype):
+    random = np.random.default_rng(0)
+    for length in (0, 1, 15, 17, 63, 4095, 4097, 12289):
+        noise = random.integers(0, 256, length * dtype.storage.itemsize, np.uint8).view(dtype.storage)
+        if dtype.name == "float64":
+            noise = np.where(random.random(length) < 0.01, -np.inf, random.normal(0, 1e30, length))
+        near_100 = random.normal(100 if dtype.largest > 200 else 8, 1, length).astype(dtype.to_numpy())
+        for values in (noise, near_100.view(dtype.storage)):
+            values = unaligned(values, length % 7)
+            assert_same_scan(kernel.scan(values, dtype.layout), twin.scan(values, dtype.layout))
+
+
+@pytest.mark.parametrize("dtype", [d for d in SCANNED if d.bits <= 16], ids=str)
+def test_scan_equals_its_twin_on_every_bit_pattern(kernel, dtype):
+    patterns = every_pattern(dtype).view(dtype.storage)
+    for part in [patterns, *np.split(patterns, 256)]:
+        assert_same_scan(kernel.scan(part, dtype.layout), twin.scan(part, dtype.layout))
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_widen_gives_the_value_of_every_bit_pattern(kernel, dtype):
+    codes = every_pattern(dtype)
+    got, wanted = np.empty(codes.size, np.float32), codes.view(dtype.to_numpy()).astype(np.float32)
+    kernel.widen(unaligned(codes, 1), got, dtype.layout)
+    np.testing.assert_array_equal(got, wanted)
+    assert (np.signbit(got) == np.signbit(wanted))[~np.isnan(got)].all()
+    assert ml_dtypes.finfo(dtype.to_numpy()).max == dtype.largest
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_narrow_rounds_as_ml_dtypes_does_around_every_tie(kernel, dtype):
+    held = every_pattern(dtype).view(dtype.to_numpy()).astype(np.float32)
+    held = np.unique(held[np.isfinite(held)]).astype(np.float64)
+    ties = ((held[1:] + held[:-1]) / 2).astype(np.float32)
+    values = np.concatenate([held.astype(np.float32), ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+    got = np.empty(values.size, dtype.storage)
+    assert kernel.narrow(values, got, dtype.layout, 0) == 0
+    assert got.tobytes() == values.astype(dtype.to_numpy()).tobytes()
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_narrow_equals_its_twin_on_any_bits(kernel, dtype):
+    values = np.random.default_rng(0).integers(0, 2**32, 9001, np.uint32).view(np.float32)
+    values[:4] = np.inf, -np.inf, np.nan, -0.0
+    got, wanted = np.empty((2, values.size), dtype.storage)
+    assert kernel.narrow(values, got, dtype.layout, 3) == twin.narrow(values, wanted, dtype.layout, 3)
+    assert got.tobytes() == wanted.tobytes()
+
+
+def test_scale_multiplies_in_float64(kernel):
+    values = np.float32([3e30, -4e30, 1, 0])
+    out = np.empty_like(values)
+    kernel.scale(values, out, 1e-60)
+    assert out.tolist() == np.float32([float(value) * 1e-60 for value in values]).tolist()
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 8, 12])
+def test_unshuffle_transposes_the_byte_planes(kernel, size):
+    wanted = np.random.default_rng(0).integers(0, 256, (1001, size), np.uint8)
+    got = np.empty(wanted.size, np.uint8)
+    kernel.unshuffle(wanted.T.flatten(), got, size)
+    assert got.tobytes() == wanted.tobytes()
