@@ -4,6 +4,7 @@ Inputs are made in FOLDER once, and kept.
 """
 
 import argparse
+import os
 from pathlib import Path
 
 from harness import cost, heading, input_file, peer, race, ratio, row, tensorcheck
@@ -29,7 +30,21 @@ def scan(folder, rounds):
         row(title, *cost(ours), ratio(numpy, ours), ratio(ours, floor))
 
 
-SUITES = {suite.__name__: suite for suite in [scan]}
+def write(folder, rounds):
+    heading("1 GiB float32 safetensors", "time", "memory", "faster than the PyTorch script", "over a copy with fsync")
+    path, out = input_file(folder, "float32-1G-32.safetensors"), folder / "out.safetensors"
+    for command, *flags in (["clip", "--global-norm", "1"], ["cast", "--to", "bf16"]):
+        commands = {
+            "ours": tensorcheck(command, path, *flags, "-o", out),
+            "torch": peer("torch_write", command, path, out),
+            "copy": peer("plain_copy", path, out),
+        }
+        ours, torch, copy = race(commands, rounds, before=lambda: (out.unlink(missing_ok=True), os.sync())).values()
+        row(f"`{' '.join([command, *flags])}`", *cost(ours), ratio(torch, ours), ratio(ours, copy))
+    out.unlink()
+
+
+SUITES = {suite.__name__: suite for suite in [scan, write]}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

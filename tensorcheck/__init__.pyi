@@ -1,5 +1,13 @@
 from tensorcheck.api.checks import check_numerics as check_numerics
 from tensorcheck.api.checks import scan as scan
+from tensorcheck.api.sparse import IndexedSlices as IndexedSlices
+from tensorcheck.api.sparse import SparseTensor as SparseTensor
+from tensorcheck.api.transforms import cast as cast
+from tensorcheck.api.transforms import clip_by_average_norm as clip_by_average_norm
+from tensorcheck.api.transforms import clip_by_global_norm as clip_by_global_norm
+from tensorcheck.api.transforms import clip_by_norm as clip_by_norm
+from tensorcheck.api.transforms import clip_by_value as clip_by_value
+from tensorcheck.api.transforms import global_norm as global_norm
 from tensorcheck.core.errors import NumericsError as NumericsError
 from tensorcheck.core.errors import TensorcheckError as TensorcheckError
 from tensorcheck.core.report import Report as Report

@@ -91,6 +91,7 @@ engine = setting(
     click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="The default is one a core, up to 16."),
 )
 
+force = click.option("--force", is_flag=True, help="Replace an output that exists.")
 allow = click.option(
     "--allow",
     type=Parsed("GLOB:KIND", Allowance.parse),

@@ -99,3 +99,12 @@ def first_outside(parts: Sequence[Box], shape: Shape) -> Shape:
         if held < math.prod(shape[1:]):
             break
     return at, *first_outside([box[1:] for box in parts if box[0].start <= at < box[0].stop], shape[1:])
+
+
+def common_tile(a: Shape, b: Shape) -> Shape:
+    """A block's shape that suits two layouts, neither of which is then read value by value."""
+    tile = [max(pair) for pair in zip(a, b, strict=True)]
+    while math.prod(tile) > max(BLOCK_VALUES, min(math.prod(a), math.prod(b))):
+        longest = tile.index(max(tile))
+        tile[longest] = (tile[longest] + 1) // 2
+    return tuple(tile)

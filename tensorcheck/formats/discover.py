@@ -47,7 +47,7 @@ def discover(paths: Sequence[str], exclude_files: Sequence[str] = ()) -> Inputs:
     search = _Search(exclude_files)
     for path in paths:
         if os.path.isdir(path):
-            search.add_folder(path)
+            search.add_folder(path, os.path.basename(os.path.abspath(path)) if len(paths) > 1 else "")
         else:
             search.add_file(Located(path, os.path.basename(path)))
     return search.finish()
@@ -105,9 +105,9 @@ class _Search:
                 self.inputs.problems.append(Problem(located.path, None, message))
         self.inputs.indexes.append(index)
 
-    def add_folder(self, root: str) -> None:
+    def add_folder(self, root: str, prefix: str) -> None:
         paths = sorted(self.walk(root, ()), key=lambda path: (os.path.islink(path), natural_key(path)))
-        everything = [Located(path, os.path.relpath(path, root)) for path in paths]
+        everything = [Located(path, os.path.join(prefix, os.path.relpath(path, root))) for path in paths]
         unread = []
         for located in everything:
             name = os.path.basename(located.path).lower()

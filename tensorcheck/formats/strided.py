@@ -97,13 +97,15 @@ class Strided(Source):
         values: Array = np.ndarray(shape, self.raw, fetcher.fetch(store, start, stop), 0, self.strides)
         return values if self.raw.names else to_native(values)
 
+    def pieces(self, box: Box) -> Iterable[Box]:
+        """Parts of a box that each span little. Rows that are far apart are taken one by one."""
+        tile = [1 if stride > 1 << 15 else step for step, stride in zip(self.tile, self.strides, strict=True)]
+        return boxes.grid(box, tuple(tile), slowest_first(self.strides))
+
     def _gather(self, box: Box, fetcher: Fetcher) -> Array:
         """Reads a box that cuts across the order on disk, piece by piece."""
         out = np.empty(boxes.shape_of(box), self.raw if self.raw.names else self.raw.newbyteorder("="))
-        order = slowest_first(self.strides)
-        # Rows that are far apart are read one by one, rather than with all that lies between them.
-        tile = [1 if stride > 1 << 15 else step for step, stride in zip(self.tile, self.strides, strict=True)]
-        for piece in boxes.grid(box, tuple(tile), order):
+        for piece in self.pieces(box):
             out[boxes.within(piece, box)] = self.read(piece, fetcher)
         return out
 

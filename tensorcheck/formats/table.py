@@ -1,10 +1,11 @@
 """The table of formats. A format is recognised by its content, and its module is imported only then."""
 
+import os
 from collections.abc import Callable
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.errors import ReadError, WriteError, cause_of
 from tensorcheck.core.source import Store
 from tensorcheck.core.tensor import ReadOptions, TensorFile
 from tensorcheck.formats import accidents
@@ -18,7 +19,8 @@ class Format(NamedTuple):
     extensions: tuple[str, ...]  # Looked at in folders.
     recognises: Callable[[bytes, Store], bool]
     reader: str  # A module with read(file, region, options).
-    writer: str | None = None
+    writer: str | None = None  # A module of `write` with a class Writer.
+    converts_to: tuple[str, ...] = ()  # The extensions for which it is written from any other format.
 
 
 def _is_hdf5(head: bytes, store: Store) -> bool:
@@ -47,11 +49,11 @@ _HDF5_EXTENSIONS = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".loom", ".nc", ".n
 FORMATS = {
     format.name: format
     for format in [
-        Format("npy", (".npy",), lambda head, _: head.startswith(b"\x93NUMPY"), "npy"),
-        Format("safetensors", (".safetensors",), _is_safetensors, "safetensors"),
-        Format("npz", (".npz",), _zip_with(".npy", or_empty=True), "npz"),
-        Format("keras", (".keras",), _zip_with("model.weights.h5"), "keras"),
-        Format("hdf5", _HDF5_EXTENSIONS, _is_hdf5, "hdf5.reader"),
+        Format("npy", (".npy",), lambda head, _: head.startswith(b"\x93NUMPY"), "npy", "npy", (".npy",)),
+        Format("safetensors", (".safetensors",), _is_safetensors, "safetensors", "safetensors", (".safetensors",)),
+        Format("npz", (".npz",), _zip_with(".npy", or_empty=True), "npz", "npz", (".npz",)),
+        Format("keras", (".keras",), _zip_with("model.weights.h5"), "keras", "keras"),
+        Format("hdf5", _HDF5_EXTENSIONS, _is_hdf5, "hdf5.reader", "hdf5", (".h5", ".hdf5", ".hdf")),
     ]
 }
 EXTENSIONS = tuple(extension for format in FORMATS.values() for extension in format.extensions)
@@ -72,3 +74,22 @@ def open_file(path: str, options: ReadOptions) -> TensorFile:
         file.tensors.clear()
         file.fail(None, cause_of(error))
     return file
+
+
+def output_format(file: TensorFile, path: str) -> str:
+    """The format that an output's extension names, or else the input's."""
+    extension = os.path.splitext(path)[1].lower()
+    if extension == os.path.splitext(file.path)[1].lower() or extension in FORMATS[file.format].extensions:
+        return file.format
+    for format in FORMATS.values():
+        if extension in format.converts_to:
+            return format.name
+        if extension in format.extensions:
+            raise WriteError(f"{file.format} is not converted to {extension}. Write .safetensors, .npz, .npy or .h5")
+    return file.format
+
+
+def writer_of(format: str) -> Any:
+    if (module := FORMATS[format].writer) is None:
+        raise WriteError(f"{format} is only read. Write another format, as with -o x.safetensors")
+    return import_module(f"{__package__}.write.{module}").Writer

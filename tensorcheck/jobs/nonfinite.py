@@ -46,15 +46,17 @@ def counted(stats: Stats, kinds: Collection[str] = NONFINITE_KINDS) -> str:
     return words.listing([f"{n:,} {LABELS[kind]}" for kind, n in stats.by_kind.items() if n and kind in kinds])
 
 
-def describe(tensor: Tensor, stats: Stats, kinds: Collection[str], where: str) -> str:
+def counted_at(tensor: Tensor, stats: Stats, kinds: Collection[str], where: str) -> str:
     total = sum(stats.by_kind[kind] for kind in kinds)
     share = f"({words.percent(total, tensor.size)})" if 1 < total < tensor.size else ""
-    message = " ".join(filter(None, (counted(stats, kinds), share, where)))
+    return " ".join(filter(None, (counted(stats, kinds), share, where)))
+
+
+def advice(tensor: Tensor, kinds: Collection[str]) -> str:
+    """A sentence to append, where they may be there on purpose."""
     if tensor.nan_is_fill and "nan" in kinds:
-        return f"{message}. NaN is its declared fill value: if these are gaps and not a blow-up, pass --allow-fill"
-    if tuple(kinds) == ("-inf",):
-        return f"{message}. If it is a mask, pass --allow {shlex.quote(tensor.name + ':-inf')}"
-    return message
+        return ". NaN is its declared fill value: if these are gaps and not a blow-up, pass --allow-fill"
+    return f". If it is a mask, pass --allow {shlex.quote(tensor.name + ':-inf')}" if tuple(kinds) == ("-inf",) else ""
 
 
 def unwritten_finding(each: Selected, allowed: Collection[str], *, allow_fill: bool) -> Finding | None:

@@ -91,7 +91,7 @@ def _judge_nonfinite(
                 report.errors.append(each.problem(location.message))
         if kinds := nonfinite.present(m.stats, allowed[each]):
             where = getattr(found[each.tensor, kinds], "where", "")
-            message = nonfinite.describe(each.tensor, m.stats, kinds, where)
+            message = nonfinite.counted_at(each.tensor, m.stats, kinds, where) + nonfinite.advice(each.tensor, kinds)
             report.findings.append(Finding("nonfinite", "error", each.file.path, each.tensor.name, message))
         if accepted := nonfinite.counted(m.stats, allowed[each]):
             entries[each.tensor]["allowed"] = accepted

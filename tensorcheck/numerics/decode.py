@@ -1,6 +1,9 @@
 """From a block as it is stored to values that NumPy can compute with."""
 
+import math
 from collections.abc import Collection
+from decimal import Decimal
+from typing import Any
 
 import numpy as np
 
@@ -46,3 +49,19 @@ def nonfinite(values: Array, kinds: Collection[str] = NONFINITE_KINDS) -> Array:
 
 def is_missing(block: Array, missing: Array) -> Array:
     return np.asarray(block == missing[0] if missing.size == 1 else np.isin(block, missing))
+
+
+def to_json(values: Array) -> Any:
+    """Decoded values as nested lists. A complex one is {"real", "imag"}."""
+    if values.ndim and (values.dtype.kind == "c" or values.itemsize > 8):
+        return [to_json(np.asarray(item)) for item in values]
+    if values.dtype.kind == "c":
+        return {"real": to_json(np.asarray(values.real)), "imag": to_json(np.asarray(values.imag))}
+    return to_number(values[()]) if values.itemsize > 8 else values.tolist()
+
+
+def to_number(value: Any) -> float | Decimal:
+    """A NumPy float as a Python one, or as a Decimal if it is beyond float64."""
+    if not np.isfinite(value) or (math.isfinite(value) and (float(value) or not value)):
+        return float(value)
+    return Decimal(np.format_float_scientific(value, precision=16, trim="-")).normalize()

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from tensorcheck.core import wide
 from tensorcheck.core.dtypes import BOOL, DTYPES, E8M0, FLOAT32, FLOAT64, Array, DType, Layout
 from tensorcheck.core.wide import Norm, Number
 from tensorcheck.numerics import kernels
-from tensorcheck.numerics.decode import NONFINITE_KINDS, decode, is_missing, nonfinite
+from tensorcheck.numerics.decode import NONFINITE_KINDS, decode, is_missing, nonfinite, to_number
 
 # Within these, squares neither overflow nor lose digits in float64.
 SAFE_LOW, SAFE_HIGH = 2.0**-400, 2.0**400
@@ -169,16 +168,10 @@ def _measure_scaled(values: Array, dtype: DType) -> Stats:
         values = np.abs(values) if stats.exponent else scaled
     # A modulus can overflow where the parts do not.
     stats.low, stats.high = (
-        _to_number(exact) if np.isfinite(exact) else wide.ldexp(float(reduced), stats.exponent)
+        to_number(exact) if np.isfinite(exact) else wide.ldexp(float(reduced), stats.exponent)
         for exact, reduced in ((values.min(), scaled.min()), (values.max(), scaled.max()))
     )
     from tensorcheck.numerics.twin import moments
 
     stats.pivot, stats.offset, stats.deviation, stats.squares = moments(scaled)
     return stats
-
-
-def _to_number(value: np.floating[Any]) -> Number:
-    if math.isfinite(nearest := float(value)) and (nearest or not value):
-        return nearest
-    return Decimal(np.format_float_scientific(value, precision=16, trim="-")).normalize()

@@ -30,9 +30,15 @@ class Origin(NamedTuple):
     elsewhere: bool  # Whether its values lie in another file or dataset.
 
 
+class FileOrigin(NamedTuple):
+    region: Region
+    netcdf: bool
+    referenced: dict[str, str]  # The path of each other file, by the name that this one has for it.
+
+
 def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
-    file.origin = region
     reader = _Reader(file, region, options)
+    file.origin = FileOrigin(region, reader.netcdf, reader.walk.referenced_files)
     for found in reader.walk.datasets():
         try:
             reader.add(found)

@@ -42,6 +42,7 @@ class Dangling(ReadError):
 class Walk:
     def __init__(self, file: TensorFile, region: Region, options: ReadOptions) -> None:
         self.file, self.region, self.options = file, region, options
+        self.referenced_files: dict[str, str] = {}
 
     def datasets(self) -> Iterator[Found]:
         """Hard links come first, so that a dataset's first name is its real one. Each group is entered once."""
@@ -106,4 +107,7 @@ class Walk:
 
     def referenced(self, region: Region, file_name: str) -> str:
         top, anywhere = self.region.store.path, self.options.follow_external
-        return handles.referenced_path(region, file_name, top=top, anywhere=anywhere)
+        path = handles.referenced_path(region, file_name, top=top, anywhere=anywhere)
+        if region == self.region:
+            self.referenced_files[file_name] = path
+        return path

@@ -11,7 +11,7 @@ from tensorcheck.render.page import BLANK, Line, Page, Span, ViewOptions, dim, l
 Item = TypeVar("Item")
 
 # Modules with `summary(report)`, `coverage(report)` and `details(report, options)`.
-VIEWS = {"scan": "scan"}
+VIEWS = {"scan": "scan", "clip": "pipeline", "cast": "pipeline", "run": "pipeline"}
 
 _VERDICTS = {
     "ok": Span("OK", "bold green"),
@@ -29,7 +29,9 @@ def headline(report: Report) -> str:
     summary = import_module(f"{__name__}.{VIEWS[report.command]}").summary(report) if report.body else ""
     parts = [summary] if summary else []
     if report.errors:
-        parts.insert(0, "not everything could be checked" if summary else "nothing was checked")
+        parts.insert(
+            0, "not everything could be checked" if report.command == "scan" and summary else "could not finish"
+        )
     if warnings := sum(finding.severity == "warning" for finding in report.findings):
         parts.append(words.count(warnings, "warning"))
     return "; ".join(parts)

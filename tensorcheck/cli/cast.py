@@ -1,0 +1,32 @@
+"""tensorcheck cast"""
+
+import click
+
+from tensorcheck.cli import options, pipeline
+from tensorcheck.core.dtypes import DType, parse_dtype
+from tensorcheck.jobs.pipeline.run import Step
+from tensorcheck.jobs.pipeline.steps.cast import Cast
+from tensorcheck.jobs.pipeline.steps.preview import Preview
+from tensorcheck.numerics.cast import Overflow
+
+_DTYPES = options.Parsed("DTYPE[,DTYPE...]", lambda text: list(dict.fromkeys(map(parse_dtype, text.split(",")))))
+
+
+@click.command("cast", short_help="Change dtypes safely, or see what a change would lose.")
+@click.option(
+    "--to", "targets", type=_DTYPES, required=True, help="Such as fp16, bf16 or e4m3. A dry run takes several."
+)
+@pipeline.overflow
+@pipeline.pipeline_command
+def command(writes: bool, targets: list[DType], overflow: Overflow) -> list[Step]:
+    """Cast float tensors, rounding once and never overflowing in silence. A dry run shows what would be lost.
+
+    \b
+    Examples:
+      tensorcheck cast model/ --to fp16,bf16,e4m3,e5m2
+      tensorcheck cast model/ --to fp16 -o model-fp16/
+    """
+    if writes and len(targets) > 1:
+        raise click.UsageError("a write takes one dtype. Leave out -o and --in-place to compare several")
+    steps: list[Step] = [] if writes else [Preview(targets, overflow)]
+    return steps if len(targets) > 1 else [*steps, Cast(targets[0], overflow)]

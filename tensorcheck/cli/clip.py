@@ -1,0 +1,41 @@
+"""tensorcheck clip"""
+
+import click
+
+from tensorcheck.cli import pipeline
+from tensorcheck.jobs.pipeline.run import Step
+from tensorcheck.jobs.pipeline.steps.clip_norm import ClipNorm
+from tensorcheck.jobs.pipeline.steps.clip_value import ClipValue
+
+
+@click.command("clip", short_help="Clip by value, norm, average norm or global norm.")
+@click.option("--value", type=float, nargs=2, metavar="LO HI", help="Clamp each value.")
+@click.option("--norm", type=float, metavar="N", help="Scale each tensor down to this L2 norm.")
+@pipeline.axes
+@click.option("--average-norm", type=float, metavar="N", help="The same, for the L2 norm over the number of values.")
+@click.option("--global-norm", type=float, metavar="N", help="Scale all tensors of all files by one factor.")
+@pipeline.pipeline_command
+def command(
+    writes: bool,
+    value: tuple[float, float] | None,
+    norm: float | None,
+    axes: list[int] | None,
+    average_norm: float | None,
+    global_norm: float | None,
+) -> list[Step]:
+    """Clip tensors, so that the stored result keeps the bound. What is within it stays bit for bit.
+
+    \b
+    Examples:
+      tensorcheck clip grads.npz --global-norm 1 -o clipped.npz
+      tensorcheck clip model.safetensors --value -8 8
+    """
+    if sum(bound is not None for bound in (value, norm, average_norm, global_norm)) != 1:
+        raise click.UsageError("pass one of --value, --norm, --average-norm and --global-norm. For several, use run")
+    if axes is not None and norm is None:
+        raise click.UsageError("--axes goes with --norm")
+    if value:
+        return [ClipValue(*value)]
+    if norm is not None:
+        return [ClipNorm("norm", norm, axes)]
+    return [ClipNorm("global norm", global_norm) if average_norm is None else ClipNorm("average norm", average_norm)]

@@ -1,0 +1,74 @@
+"""tensorcheck run"""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from tensorcheck.cli import options, pipeline
+from tensorcheck.jobs.pipeline.run import Step
+from tensorcheck.jobs.pipeline.steps.cast import Cast
+from tensorcheck.jobs.pipeline.steps.checks import Assert, CheckNumerics, Print
+from tensorcheck.jobs.pipeline.steps.clip_norm import ClipNorm
+from tensorcheck.jobs.pipeline.steps.clip_value import ClipValue
+
+_SWITCH: dict[str, Any] = {"is_flag": True}
+_BOUND: dict[str, Any] = {"type": float, "metavar": "N"}
+
+# Each step's flag, what it takes, its help, and how its value and the other flags make the step.
+STEPS: dict[str, tuple[dict[str, Any], str, Callable[[Any, dict[str, Any]], Step]]] = {
+    "check-numerics": (_SWITCH, "Fail on NaN or Inf.", lambda _, __: CheckNumerics()),
+    "assert": ({"type": options.CONDITION}, "Fail unless it holds for every tensor.", lambda test, _: Assert(test)),
+    "print": (_SWITCH, "Show the first values and the statistics.", lambda _, __: Print()),
+    "clip-value": (
+        {"type": float, "nargs": 2, "metavar": "LO HI"},
+        "Clamp each value.",
+        lambda pair, _: ClipValue(*pair),
+    ),
+    "clip-norm": (_BOUND, "Limit each tensor's L2 norm.", lambda n, flags: ClipNorm("norm", n, flags["axes"])),
+    "clip-average-norm": (
+        _BOUND,
+        "Limit that norm over the number of values.",
+        lambda n, _: ClipNorm("average norm", n),
+    ),
+    "clip-global-norm": (_BOUND, "Limit the norm of all tensors together.", lambda n, _: ClipNorm("global norm", n)),
+    "cast": ({"type": options.DTYPE}, "Change the dtype.", lambda dtype, flags: Cast(dtype, flags["overflow"])),
+}
+
+
+class _InOrder(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Click gathers each flag's values apart, and only its parser knows how they were interleaved."""
+        _, _, order = self.make_parser(ctx).parse_args(list(args))
+        ctx.meta["steps"] = [flag.opts[0][2:] for flag in order if flag.opts[0][2:] in STEPS]
+        return super().parse_args(ctx, args)
+
+
+def _step_flags(function: options.Command) -> options.Command:
+    for name, (takes, text, _) in reversed(STEPS.items()):
+        function = click.option(
+            f"--{name}", f"step_{name.replace('-', '_')}", multiple=True, help=f"Step: {text}", **takes
+        )(function)
+    return function
+
+
+@click.command("run", cls=_InOrder, short_help="Check, clip and cast in one streaming pipeline.")
+@_step_flags
+@click.option("--check-each", is_flag=True, help="Check for NaN and Inf after every step.")
+@pipeline.axes
+@pipeline.overflow
+@pipeline.pipeline_command
+def command(writes: bool, **flags: Any) -> list[Step]:
+    """Run steps in the order given, fused block by block. Nothing is written unless all of them succeed.
+
+    \b
+    Example:
+      tensorcheck run grads.h5 --check-numerics --clip-global-norm 1 --cast fp16 --print -o out.h5
+    """
+    order = click.get_current_context().meta["steps"]
+    if not order:
+        raise click.UsageError(f"name at least one step: {', '.join(f'--{name}' for name in STEPS)}")
+    if flags["axes"] is not None and "clip-norm" not in order:
+        raise click.UsageError("--axes goes with --clip-norm")
+    values = {name: iter(flags[f"step_{name.replace('-', '_')}"]) for name in STEPS}
+    return [STEPS[name][2](next(values[name]), flags) for name in order]

@@ -1,0 +1,1 @@
+"""Writes tensor files. `writer` has the interface, and `staging` makes each write whole or absent."""

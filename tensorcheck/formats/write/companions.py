@@ -1,0 +1,63 @@
+"""The other files of a model's folder."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+from tensorcheck.core.tensor import Tensor, TensorFile
+from tensorcheck.formats.discover import Inputs
+from tensorcheck.formats.stores import Region, open_store
+from tensorcheck.formats.write.sinks import output_file
+from tensorcheck.formats.write.writer import Edit
+
+_MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")  # Those in which transformers can build a model.
+
+
+def copy(source: str, destination: str) -> None:
+    if os.path.isfile(source):
+        shutil.copyfile(source, destination)
+        return
+    with output_file(destination) as file:
+        file.append(Region.of(open_store(source)))
+
+
+def rewritten(inputs: Inputs, edits: Mapping[TensorFile, Mapping[Tensor, Edit]]) -> dict[str, bytes]:
+    """The new content of each shard index and config.json that a cast outdates."""
+    casts = {file: {t: e.dtype for t, e in each.items() if e.dtype is not t.dtype} for file, each in edits.items()}
+    growth = {
+        os.path.normpath(file.path): sum(
+            tensor.size * dtype.bits // 8 - tensor.nbytes for tensor, dtype in each.items()
+        )
+        for file, each in casts.items()
+    }
+    contents = {}
+    for index in inputs.indexes:
+        metadata = index.content.get("metadata")
+        change = sum(growth.get(os.path.normpath(shard), 0) for shard in index.shards)
+        if change and isinstance(metadata, dict) and isinstance(metadata.get("total_size"), int):
+            new = metadata | {"total_size": metadata["total_size"] + change}
+            contents[index.located.path] = index.content | {"metadata": new}
+    for path, _ in inputs.others:
+        if os.path.basename(path) == "config.json":
+            beside = [each for file, each in casts.items() if os.path.dirname(file.path) == os.path.dirname(path)]
+            names = {dtype.name for each in beside for dtype in each.values()}
+            if len(names) == 1 and (name := names.pop()) in _MODEL_DTYPES and (config := _with_dtype(path, name)):
+                contents[path] = config
+    return {path: (json.dumps(content, indent=2) + "\n").encode() for path, content in contents.items()}
+
+
+def _with_dtype(path: str, name: str) -> Any:
+    """The configuration with the new dtype, in its sub-models' too. None if it names none, or is not JSON."""
+
+    def retype(fields: dict[str, Any]) -> dict[str, Any]:
+        return fields | {key: name for key in ("dtype", "torch_dtype") if fields.get(key) in _MODEL_DTYPES}
+
+    try:
+        store = open_store(path)
+        text = store.read(0, store.size)
+        config = json.loads(text, object_hook=retype)
+    except (OSError, ValueError):
+        return None
+    return config if config != json.loads(text) else None

@@ -1,0 +1,29 @@
+"""Writes .keras: new weights, in a copy of the archive."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tensorcheck.formats import archives
+from tensorcheck.formats.keras import WEIGHTS
+from tensorcheck.formats.stores import LocalFile, Region
+from tensorcheck.formats.write import hdf5, writer
+from tensorcheck.formats.write.zips import write_archive
+
+
+class Writer(hdf5.Writer):
+    @contextmanager
+    def writing(self, path: str) -> Iterator[writer.Sinks]:
+        store = self.file.store
+        assert store is not None
+        with tempfile.NamedTemporaryFile(
+            dir=os.path.dirname(path) or ".", prefix=".", suffix=".tensorcheck-partial"
+        ) as weights:
+            with super().writing(weights.name) as sinks:
+                yield sinks
+            new = Region.of(LocalFile(weights.name))
+            members = archives.open_archive(store).infolist()
+            write_archive(
+                path, ((m, new if m.filename.endswith(WEIGHTS) else archives.member_region(store, m)) for m in members)
+            )

@@ -1,0 +1,87 @@
+"""Clamping and scaling of blocks."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorcheck.core.boxes import Box
+from tensorcheck.core.dtypes import Array, DType
+from tensorcheck.core.errors import UsageError
+from tensorcheck.numerics import kernels
+from tensorcheck.numerics.cast import encode
+from tensorcheck.numerics.decode import decode, flat
+
+
+def window(array: Array, box: Box) -> Array:
+    """The part of an array that broadcasts against a box of the tensor."""
+    sides = box[len(box) - array.ndim :]
+    return array[tuple(side if length > 1 else slice(None) for side, length in zip(sides, array.shape, strict=True))]
+
+
+@cache
+def _finite_values(dtype: DType) -> Array:
+    values = decode(np.arange(1 << dtype.bits).astype(f"u{dtype.storage.itemsize}").view(dtype.storage), dtype)
+    return np.asarray(np.unique(values[np.isfinite(values)]) + 0)  # Adding 0 turns -0 into 0.
+
+
+@np.errstate(over="ignore")
+def stored_bounds(low: Array, high: Array, dtype: DType) -> tuple[Array, Array]:
+    """The bounds as the type holds them. Below 32 bits they round inward, so that the stored values keep to them."""
+    if dtype.narrow:
+        held = np.concatenate([[-np.inf], _finite_values(dtype), [np.inf]])
+        low, high = held[np.searchsorted(held, low)], held[np.searchsorted(held, high, "right") - 1]
+    low, high = (np.asarray(bound, np.float32 if dtype.narrow else dtype.storage) for bound in (low, high))
+    if np.any((low > high) | (low == np.inf) | (high == -np.inf)):
+        raise UsageError(f"the range holds no finite value of {dtype}")
+    return low, high
+
+
+@np.errstate(invalid="ignore")
+def clamp(block: Array, dtype: DType, low: Array, high: Array) -> tuple[Array, Array]:
+    """The result, and where it differs. The rest stays bit for bit, NaN and -0 included."""
+    values = decode(block, dtype)
+    outside = np.asarray((values < low) | (values > high))
+    if not outside.any():
+        return block, outside
+    clamped = np.asarray(np.clip(values, low, high))
+    if dtype.narrow:
+        clamped = encode(flat(clamped), dtype, saturate=True).block.reshape(block.shape)
+    elif low.all() and high.all():
+        return clamped, outside
+    return np.where(outside, clamped, block), outside
+
+
+class Scale(NamedTuple):
+    """A factor of fraction × 2**shift, since from 1e200 down to 1e-200 is too far for one float."""
+
+    fraction: Array
+    shift: Array
+
+    @property
+    def factor(self) -> Array:
+        return np.asarray(np.ldexp(self.fraction, self.shift))
+
+    def window(self, box: Box) -> "Scale":
+        return Scale(window(self.fraction, box), window(self.shift, box))
+
+
+def real_parts(values: Array) -> Array:
+    """With one more axis, of length 2 for complex values and 1 for real ones."""
+    return flat(values).view(values.real.dtype).reshape(*values.shape, 1 + (values.dtype.kind == "c"))
+
+
+@np.errstate(under="ignore")
+def rescale(block: Array, dtype: DType, scale: Scale) -> Array:
+    """Multiplies in float64 or wider, and rounds to nearest."""
+    parts = real_parts(decode(block, dtype))
+    if parts.dtype == np.float32 and scale.fraction.size == 1:
+        scaled = np.empty(parts.shape, np.float32)
+        kernels.active.scale(parts, scaled, scale.factor.item())
+    elif scale.shift.min() > -1000:
+        scaled = (parts * scale.factor[..., None]).astype(parts.dtype, copy=False)
+    else:
+        scaled = np.ldexp(parts * scale.fraction[..., None], scale.shift[..., None]).astype(parts.dtype)
+    if dtype.narrow:
+        scaled = encode(flat(scaled), dtype.part, saturate=True).block
+    return flat(scaled).view(dtype.storage).reshape(block.shape)
