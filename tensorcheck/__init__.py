@@ -14,6 +14,8 @@ _HOMES = {
     "cast": "api.transforms",
     "IndexedSlices": "api.sparse",
     "SparseTensor": "api.sparse",
+    "evaluate": "api.gradients",
+    "gradcheck": "api.gradients",
     "NumericsError": "core.errors",
     "TensorcheckError": "core.errors",
     "Report": "core.report",

@@ -1,5 +1,7 @@
 from tensorcheck.api.checks import check_numerics as check_numerics
 from tensorcheck.api.checks import scan as scan
+from tensorcheck.api.gradients import evaluate as evaluate
+from tensorcheck.api.gradients import gradcheck as gradcheck
 from tensorcheck.api.sparse import IndexedSlices as IndexedSlices
 from tensorcheck.api.sparse import SparseTensor as SparseTensor
 from tensorcheck.api.transforms import cast as cast

@@ -13,7 +13,7 @@ import tensorcheck
 from tensorcheck.core import words
 from tensorcheck.core.errors import TensorcheckError, cause_of
 
-COMMANDS = ("scan", "clip", "cast", "run")
+COMMANDS = ("scan", "clip", "cast", "run", "eval", "gradcheck")
 COULD_NOT_CHECK, INTERRUPTED = 2, 130
 
 

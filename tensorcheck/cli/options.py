@@ -1,6 +1,8 @@
 """Flags that several commands share. Each group of them becomes one validated setting."""
 
+import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -40,7 +42,15 @@ def _condition(text: str) -> "Condition":
     return Condition(text)
 
 
+def _tolerance(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise UsageError(f"'{text}' is not a finite number of 0 or more")
+
+
 DTYPE = Parsed("DTYPE", parse_dtype)
+TOLERANCE = Parsed("NUMBER", _tolerance)
 CONDITION = Parsed("COND", _condition)
 
 

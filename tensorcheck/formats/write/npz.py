@@ -15,8 +15,11 @@ from tensorcheck.formats.write.zips import write_archive
 
 class Writer(npy.Writer):
     def check(self) -> None:
-        assert self.file.store is not None
-        if not self.target.fresh and len(self.file.origin) < len(open_archive(self.file.store).filelist):
+        if (
+            not self.target.fresh
+            and self.file.store
+            and len(self.file.origin) < len(open_archive(self.file.store).filelist)
+        ):
             raise WriteError(f"{self.file.problems[0].tensor} cannot be read, and would be lost")
         self.check_types()
 

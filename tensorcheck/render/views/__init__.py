@@ -11,7 +11,14 @@ from tensorcheck.render.page import BLANK, Line, Page, Span, ViewOptions, dim, l
 Item = TypeVar("Item")
 
 # Modules with `summary(report)`, `coverage(report)` and `details(report, options)`.
-VIEWS = {"scan": "scan", "clip": "pipeline", "cast": "pipeline", "run": "pipeline"}
+VIEWS = {
+    "scan": "scan",
+    "clip": "pipeline",
+    "cast": "pipeline",
+    "run": "pipeline",
+    "eval": "evaluate",
+    "gradcheck": "gradcheck",
+}
 
 _VERDICTS = {
     "ok": Span("OK", "bold green"),
@@ -28,7 +35,7 @@ _LABELS = {
 def headline(report: Report) -> str:
     summary = import_module(f"{__name__}.{VIEWS[report.command]}").summary(report) if report.body else ""
     parts = [summary] if summary else []
-    if report.errors:
+    if report.errors and not report.body.get("checks"):
         parts.insert(
             0, "not everything could be checked" if report.command == "scan" and summary else "could not finish"
         )
@@ -53,13 +60,16 @@ def page_of(report: Report, options: ViewOptions) -> Page:
 
 
 def _listed(items: Sequence[Finding | Problem], noun: str, options: ViewOptions) -> Page:
-    return [*map(_item, first(items, options)), *more(items, noun, options)]
+    return [*(text for item in first(items, options) for text in _item(item)), *more(items, noun, options)]
 
 
-def _item(item: Finding | Problem) -> Line:
+def _item(item: Finding | Problem) -> list[Line]:
     place = [Span(f"{item.file}: ")] if item.file else []
     place += [Span(item.tensor, "bold"), Span(": ")] if item.tensor else []
-    return line(_LABELS[getattr(item, "severity", None)], *place, item.message)
+    # Only a traceback has further lines. Any other line break came from a file, and is escaped.
+    message, *frames = item.message.split("\n") if item.file is None and isinstance(item, Problem) else [item.message]
+    first_line = line(_LABELS[getattr(item, "severity", None)], *place, message)
+    return [first_line, *(line(frame, indent=4, drawing=True) for frame in frames)]
 
 
 def first(items: Sequence[Item], options: ViewOptions) -> Sequence[Item]:

@@ -132,23 +132,8 @@ def _cast(step: Entry, options: ViewOptions) -> tuple[str, Page]:
 
 
 def _print(step: Entry, options: ViewOptions) -> tuple[str, Page]:
-    page: Page = []
-    for entry in first(step["tensors"], options):
-        values = ", ".join(map(shown_value, entry["values"])) + ", …" * (len(entry["values"]) < entry["elements"])
-        figures = [f"{field} {words.number(entry[field])}" for field in ("min", "max", "mean", "std", "l2")]
-        figures += [f"{field} {entry[field]:,}" for field in ("nan", "posinf", "neginf") if entry[field]]
-        page += [
-            line(Span(entry["name"], "bold"), f"  {entry['dtype']}, {words.shape(entry['shape'])}", indent=2),
-            line(f"[{values}]", indent=4),
-            line(Span(", ".join(figures), "dim"), indent=4),
-        ]
+    page = [item for entry in first(step["tensors"], options) for item in tensors.glimpse(entry)]
     return "", page + more(step["tensors"], "tensor", options)
-
-
-def shown_value(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"{words.number(value['real'])}+{words.number(value['imag'])}j".replace("+-", "-")
-    return words.number(value)
 
 
 _STEPS = {"clip values": _clip_values, "clip": _clip_norm, "cast": _cast, "print": _print}

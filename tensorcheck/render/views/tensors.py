@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorcheck.core import words
 from tensorcheck.core.report import Entry, Report
-from tensorcheck.render.page import Column, Page, Span, Table, ViewOptions, dim, row
+from tensorcheck.render.page import Column, Page, Span, Table, ViewOptions, dim, line, row
 from tensorcheck.render.views import first, more
 
 Listed = tuple[str, Entry]  # With its file's path.
@@ -102,3 +102,21 @@ def remarks(report: Report) -> Page:
     tied = [f"{entry['name']} is {entry['same_as']}" for entry in entries if "same_as" in entry]
     lists = {"Allowed": allowed, "Skipped, as they are not numbers": skipped, "Counted once": tied}
     return [dim(f"{title}: {words.listing(items)}") for title, items in lists.items() if items]
+
+
+def glimpse(entry: Entry) -> Page:
+    """A tensor's first values, and its statistics."""
+    values = ", ".join(map(_value, entry["values"])) + ", …" * (len(entry["values"]) < entry["elements"])
+    figures = [f"{field} {words.number(entry[field])}" for field in ("min", "max", "mean", "std", "l2")]
+    figures += [f"{field} {entry[field]:,}" for field in ("nan", "posinf", "neginf") if entry[field]]
+    return [
+        line(Span(entry["name"], "bold"), f"  {entry['dtype']}, {words.shape(entry['shape'])}"),
+        line(f"[{values}]" if entry["shape"] else values, indent=2),
+        *([line(Span(", ".join(figures), "dim"), indent=2)] if entry["elements"] > 1 else []),
+    ]
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{words.number(value['real'])}+{words.number(value['imag'])}j".replace("+-", "-")
+    return words.number(value)

@@ -1,0 +1,19 @@
+"""The flags that give eval and gradcheck their inputs."""
+
+import click
+
+from tensorcheck.cli import options
+
+specs = click.option(
+    "--input",
+    "specs",
+    metavar="NAME=SPEC",
+    multiple=True,
+    help="FILE[:TENSOR], a literal such as [1,0], or random:2x3.",
+)
+dtype = click.option(
+    "--dtype", type=options.DTYPE, help="The type of the float inputs. By default a file's own, or float64."
+)
+seed = click.option(
+    "--seed", type=click.IntRange(0), default=0, metavar="N", help="For everything random; 0 by default."
+)

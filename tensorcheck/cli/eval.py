@@ -1,0 +1,57 @@
+"""tensorcheck eval"""
+
+import click
+
+from tensorcheck.autodiff.expression import Expression
+from tensorcheck.cli import arrays, options
+from tensorcheck.cli.output import is_strict, reporting
+from tensorcheck.core.dtypes import DType
+from tensorcheck.core.report import Report
+from tensorcheck.core.tensor import ReadOptions
+from tensorcheck.jobs.evaluate import evaluate
+from tensorcheck.jobs.specs import read_inputs
+
+_GUARD = options.Parsed("COND", lambda text: Expression(text, assertion=True))
+
+
+# An expression may start with a minus sign.
+@click.command(
+    "eval", short_help="Find the op at which a NaN or Inf is born.", context_settings={"ignore_unknown_options": True}
+)
+@click.argument("expression", metavar="EXPR", type=options.Parsed("EXPR", Expression))
+@arrays.specs
+@click.option("--assert", "guards", type=_GUARD, multiple=True, help="Checked first: it must hold for every element.")
+@click.option("--grad", is_flag=True, help="Check the backward pass too.")
+@click.option("-o", "--output", "out", type=click.Path(readable=False), help="Save the result, and any gradients.")
+@options.force
+@arrays.dtype
+@arrays.seed
+@options.assume_dtype
+@reporting
+def command(
+    expression: Expression,
+    specs: tuple[str, ...],
+    guards: tuple[Expression, ...],
+    grad: bool,
+    out: str | None,
+    force: bool,
+    dtype: DType | None,
+    seed: int,
+    assume_dtype: DType | None,
+) -> Report:
+    """Evaluate an expression, checking after every op. `tensorcheck gradcheck --list` shows the ops.
+
+    \b
+    Examples:
+      tensorcheck eval 'log(x) / y' --input x=a.npy --input y=b.npy
+      tensorcheck eval 'sqrt(x)' --input x=[4,0] --grad
+    """
+    inputs = read_inputs(specs, dtype, seed, ReadOptions(assume_dtype))
+    report, results = evaluate(expression, inputs, guards, grad=grad)
+    if out is not None:
+        from tensorcheck.jobs import save
+
+        format = save.format_for(out, force=force)
+        if results and not (is_strict() and report.findings):
+            save.save(results, out, format, report)
+    return report

@@ -1,0 +1,170 @@
+"""Judges one column of the Jacobian: the derivatives of all outputs by one input element."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorcheck.core.dtypes import Array
+from tensorcheck.core.errors import TensorcheckError
+from tensorcheck.jobs.gradcheck import differences
+from tensorcheck.jobs.gradcheck.differences import Estimate, Line
+from tensorcheck.jobs.gradcheck.problem import Problem
+
+DENSE = -1  # Stands for the dense cotangent, in place of an output's position.
+_MOST_ROWS = 6
+_ACROSS = (-1.93, -1.41, -0.87, -0.37, 0.29, 0.73, 1.31, 1.87)  # In steps.
+
+
+class Column(NamedTuple):
+    """The last entry of each array is that of the dense cotangent."""
+
+    position: int
+    rows: Array
+    analytic: Array
+    numeric: Array
+    tolerance: Array
+    on_kink: bool
+    leeway: Array  # The user's own tolerance.
+
+    @property
+    def wrong(self) -> Array:
+        agrees = np.abs(self.analytic - self.numeric) <= np.maximum(self.tolerance, self.leeway)
+        return np.asarray((~agrees & np.isfinite(self.tolerance)) | ~np.isfinite(self.analytic))
+
+    @property
+    def size(self) -> float:
+        return float(np.maximum(np.abs(self.analytic), np.abs(self.numeric))[:-1].max())
+
+    @property
+    def resolution(self) -> float:
+        """The tolerance at its largest entry."""
+        return float(self.tolerance[np.maximum(np.abs(self.analytic), np.abs(self.numeric))[:-1].argmax()])
+
+
+class Judge:
+    def __init__(self, problem: Problem, random: np.random.Generator, atol: float, rtol: float) -> None:
+        self.problem, self.random, self.atol, self.rtol = problem, random, atol, rtol
+        self.slack = max(1e-6, 4 * problem.epsilon)  # For rounding in the analytic gradient.
+        self.close = max(self.slack, 5e-5 if problem.epsilon > 1e-10 else 0)  # Agreement that needs no second look.
+        self.cotangent = self.new_cotangent()
+        self.dense = problem.vjp(self.cotangent)
+        self.jacobian: Array | None = None
+        self.careful_columns = 0
+        self._largest_output = float(np.abs(problem.y).max())
+
+    def new_cotangent(self) -> Array:
+        """Mixed signs and sizes, which every float type holds: some wrong gradients are right on unit vectors."""
+        size = self.problem.y.size
+        signs = self.random.permutation(np.resize([-1, 1], size))
+        return np.asarray(signs * self.random.choice([0.625, 0.75, 1.25, 1.5, 1.75], size))
+
+    def line(self, position: int, outputs: Any = slice(None)) -> Line:
+        problem = self.problem
+
+        def at(step: float) -> tuple[Array, float]:
+            x = problem.x.copy()
+            x[position] += step
+            x = problem.rounded(x)
+            return problem.value(x)[outputs], x[position] - problem.x[position]
+
+        size, spacing = abs(problem.x[position]), problem.spacing[position]
+        return Line(at, problem.y[outputs], size, spacing, problem.output_epsilon, self._largest_output)
+
+    def judge(self, position: int) -> Column:
+        outputs, rows, analytic = self._analytic(position)
+        line = self.line(position, outputs)
+
+        def compare(estimate: Estimate, error: Any) -> Column:
+            return self._compare(position, outputs, rows, analytic, estimate, error)
+
+        def decide(estimate: Estimate, error: Any) -> Column:
+            steps = np.append(estimate.step[rows], estimate.step[estimate.slope != 0].max(initial=estimate.step.min()))
+            return self._allowing_roughness(compare(estimate, error), steps)
+
+        for step in dict.fromkeys(map(float, differences.quick_steps(line.x, line.spacing, self.problem.epsilon))):
+            estimate = differences.quick(line, step)
+            size = np.abs(estimate.slope).max()
+            if np.isfinite(estimate.error).all() and estimate.kink.max() <= 30 * self.close * size:
+                column = compare(estimate, np.where(estimate.slope == 0, 0, (self.close - self.slack) * size))
+                if not column.wrong.any():
+                    return column
+                # No noise or fine feature could hide under so tight a bar, at two unrelated steps.
+                if estimate.error.max() < 1e-7 * size:
+                    error = estimate.error + np.abs(differences.quick(line, step * 0.707).slope - estimate.slope)
+                    if error.max() < 1e-7 * size:
+                        return decide(estimate, 10 * error)
+        self.careful_columns += 1
+        estimate = differences.careful(line)
+        return decide(estimate, estimate.error)
+
+    def _analytic(self, position: int) -> tuple[Array, Array, Array]:
+        """The outputs to follow, which of those have analytic entries, and the entries."""
+        if self.jacobian is not None:
+            everything = np.arange(self.problem.y.size)
+            return everything, everything, self.jacobian[:, position]
+        line = self.line(position)
+        step = max(line.x, 1) / 16
+        moves = np.nan_to_num(sum(np.abs(line.at(sign * step)[0] - line.y) for sign in (1, -1)), nan=1e-300)
+        outputs = np.flatnonzero(moves)
+        if not outputs.size:
+            outputs = np.array([min(position, moves.size - 1)])
+        rows = np.argsort(-moves[outputs])[:_MOST_ROWS]
+        return outputs, rows, np.array([self.problem.row(int(output))[position] for output in outputs[rows]])
+
+    def _compare(
+        self, position: int, outputs: Array, rows: Array, analytic: Array, estimate: Estimate, error: Any
+    ) -> Column:
+        slope, weights = estimate.slope, self.cotangent[outputs]
+        known = np.isfinite(error)
+        size = np.abs(slope[known]).max(initial=0)
+        tolerance = error + self.slack * size + 4 * self.problem.smallest
+        # An output that does not move, and is said not to, adds nothing to the dense sum.
+        idle = slope == 0
+        idle[rows] &= analytic == 0
+        spread = np.where(idle & known & (size > tolerance), 0, np.abs(weights) * tolerance)
+        dense_tolerance = min(spread.sum(), 4 * np.linalg.norm(spread)) + self.slack * np.abs(weights * slope).sum()
+        numeric = np.append(slope[rows], weights @ slope)
+        tolerance = np.append(tolerance[rows], dense_tolerance)
+        on_kink = bool(
+            np.any(known & (estimate.kink > 0.3 * error) & (estimate.kink > 0.1 * size) & (estimate.kink > 0))
+        )
+        return Column(
+            position,
+            np.append(outputs[rows], DENSE),
+            np.append(analytic, self.dense[position]),
+            numeric,
+            tolerance,
+            on_kink,
+            self.atol + self.rtol * np.abs(numeric),
+        )
+
+    def _allowing_roughness(self, column: Column, steps: Array) -> Column:
+        """Before failing, looks at the analytic entry across the step that the numeric one averages over.
+
+        As far as it strays from a smooth curve there, by its own rounding or by detail that the step cannot
+        resolve, the two may differ. `steps` has one for each entry.
+        """
+        tolerance, gap = column.tolerance.copy(), np.abs(column.analytic - column.numeric)
+        wrong = np.flatnonzero(column.wrong & np.isfinite(gap))
+        for entry in wrong[np.argsort(-gap[wrong] / tolerance[wrong])]:
+            tolerance[entry] += 3 * self._roughness(column, int(entry), steps[entry])
+            if gap[entry] > tolerance[entry]:
+                break
+        return column._replace(tolerance=tolerance)
+
+    def _roughness(self, column: Column, entry: int, step: float) -> float:
+        problem, row, position = self.problem, int(column.rows[entry]), column.position
+        samples = {0.0: column.analytic[entry]}
+        for offset in _ACROSS:
+            x = problem.x.copy()
+            x[position] += offset * max(step, 2 * problem.spacing[position])
+            x = problem.rounded(x)
+            with contextlib.suppress(TensorcheckError):  # The point may be outside the function's domain.
+                pullback = problem.pullback_at(x)
+                value = (problem.vjp(self.cotangent, pullback) if row == DENSE else problem.row(row, pullback))[
+                    position
+                ]
+                samples |= {(x[position] - problem.x[position]) / step: value} if np.isfinite(value) else {}
+        offsets, values = np.array(list(samples.items())).T
+        return float(np.abs(values - np.polyval(np.polyfit(offsets, values, 3), offsets)).max())

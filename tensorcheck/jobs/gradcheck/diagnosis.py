@@ -1,0 +1,104 @@
+"""Reads the pattern of a wrong Jacobian: its worst entries, a map of them, and the likely cause."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorcheck.core import words
+from tensorcheck.core.dtypes import Array
+from tensorcheck.core.report import Entry
+from tensorcheck.jobs.gradcheck.columns import DENSE, Column
+from tensorcheck.jobs.gradcheck.problem import Problem
+
+_WORST = 5
+_MAP_SHAPE = 12, 48
+
+
+def worst_entries(problem: Problem, failed: Sequence[Column]) -> list[Entry]:
+    ranked = []
+    for column in failed:
+        excess = np.nan_to_num(np.abs(column.analytic - column.numeric) / column.tolerance, nan=np.inf)
+        entries = np.flatnonzero(column.wrong)
+        ranked += [
+            (column.rows[at] == DENSE, -excess[at], column.position, at, column)
+            for at in entries[np.argsort(-excess[entries])[:_WORST]]
+        ]
+    ranked.sort(key=lambda item: item[:4])
+    return [
+        {
+            "input": problem.inputs.label(column.position),
+            "output": "(g·out)" if dense else problem.outputs.label(int(column.rows[at])),
+            "analytic": float(column.analytic[at]),
+            "numeric": float(column.numeric[at]),
+            "error": float(column.tolerance[at]),
+        }
+        for dense, _, _, at, column in ranked[:_WORST]
+        if dense == ranked[0][0]
+    ]
+
+
+def jacobian_map(problem: Problem, columns: Sequence[Column]) -> list[str]:
+    """Outputs down and inputs across: X is wrong, o is right, a dot is zero, and a space was not looked at."""
+    height, width = np.minimum(_MAP_SHAPE, (problem.y.size, problem.x.size))
+    grades = np.zeros((height, width), int)
+    for column in columns:
+        grade = np.where(column.wrong, 3, 1 + (column.analytic != 0))[:-1]
+        np.maximum.at(
+            grades[:, column.position * width // problem.x.size], column.rows[:-1] * height // problem.y.size, grade
+        )
+    return ["".join(" .oX"[grade] for grade in row).rstrip() for row in grades] if grades.max() == 3 else []
+
+
+def likely_cause(problem: Problem, columns: Sequence[Column], *, complete: bool) -> str | None:
+    failed = [column for column in columns if column.wrong.any()]
+    if not any(column.wrong[:-1].any() for column in failed):
+        return "it is right on unit cotangents only, so it is not linear in g" if complete else None
+    owners = {problem.inputs.owner(column.position) for column in failed}
+    names = words.listing([problem.inputs.names[problem.inputs.live[owner]] for owner in sorted(owners)])
+    affected = [column for column in columns if problem.inputs.owner(column.position) in owners and not column.on_kink]
+    if not affected:
+        return None
+    analytic, numeric, tolerance = (
+        np.concatenate([getattr(c, key)[:-1] for c in affected]) for key in ("analytic", "numeric", "tolerance")
+    )
+    if not analytic.any():
+        return f"the gradient of {names} is all zeros: it may be detached, or never filled in"
+    factor = float(analytic @ numeric / (numeric @ numeric or 1))
+    if np.all(np.abs(analytic + numeric) <= 2 * tolerance):
+        return f"the gradient of {names} has the wrong sign"
+    if (
+        np.count_nonzero(analytic) > 1
+        and np.all(np.abs(analytic - factor * numeric) <= 2 * tolerance * max(abs(factor), 1))
+        and 2 * len(failed) > len(affected)
+    ):
+        return f"the gradient of {names} is off by a constant factor of {factor:.6g}"
+    if complete and len(affected) == sum(problem.inputs.sizes[owner] for owner in owners):
+        matrices = [values.reshape(len(affected), -1).T for values in (analytic, numeric, tolerance)]
+        if cause := _rearranged(problem, [column.position for column in affected], *matrices):
+            return cause
+    return (
+        f"only {problem.inputs.label(failed[0].position)} is wrong"
+        if complete and len(failed) == 1 < len(affected)
+        else None
+    )
+
+
+def _rearranged(
+    problem: Problem, positions: list[int], analytic: Array, numeric: Array, tolerance: Array
+) -> str | None:
+    def matches(candidate: Array) -> bool:
+        return candidate.shape == analytic.shape and bool(
+            np.all(np.abs(analytic - candidate) <= 2 * tolerance.max(axis=0))
+        )
+
+    of_outputs, of_inputs = problem.outputs.conjugation()[:, None], problem.inputs.conjugation()[positions]
+    if any(signs.min() < 0 and matches(numeric * signs) for signs in (of_outputs * of_inputs, of_outputs, of_inputs)):
+        return "a conjugate is missing: for y = f(x), the vjp is g·conj(f'(x))"
+    if matches(numeric.T):
+        return "a transpose is missing: it multiplies g by the Jacobian, not by its transpose"
+    shape = problem.inputs.arrays[problem.inputs.live[problem.inputs.owner(positions[0])]].shape
+    if len(shape) > 1 and np.prod(shape) == len(positions):
+        swapped = np.arange(len(positions)).reshape(shape).swapaxes(-1, -2).reshape(-1)
+        if matches(numeric[:, swapped]):
+            return "a transpose is missing: the gradient's last two axes are swapped"
+    return None

@@ -1,0 +1,152 @@
+"""Derivatives from differences, with error bars that come from measuring the function itself."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorcheck.core.dtypes import Array
+from tensorcheck.jobs.gradcheck.problem import power_of_two
+
+# Irregular, so that a grid of powers of two inside the function shows as noise.
+_WINDOW = np.array([1, 2, 3, 5, 6, 7, 9, 11, 12, 13, 15])
+_WINDOW_GROWTH = 7
+_MOST_STEPS = 110
+_SIGMAS = 6
+
+
+def _residual_maker(degree: int) -> Array:
+    """Turns the values in a window into residuals of a fit, whose norm estimates the noise."""
+    basis = np.linalg.qr(np.vander(_WINDOW / 8 - 1, degree + 1), mode="complete")[0]
+    return np.asarray(basis[:, degree + 1 :].T / np.sqrt(len(_WINDOW) - degree - 1))
+
+
+_CUBIC, _SEXTIC = _residual_maker(3), _residual_maker(6)
+
+
+class Line(NamedTuple):
+    """The function along one direction."""
+
+    at: Callable[[Any], tuple[Array, Any]]  # From a step to the outputs, and to the step really taken.
+    y: Array
+    x: Any  # The size of what is stepped.
+    spacing: Any  # The smallest step.
+    epsilon: float  # Of the outputs.
+    largest_output: float
+
+    def rounding(self, values: Array) -> Array:
+        """The standard deviation of rounding to the outputs' type."""
+        return np.asarray(np.where(values == 0, 0, power_of_two(values)) * (self.epsilon * 0.29))
+
+
+class Estimate(NamedTuple):
+    slope: Array
+    error: Array
+    kink: Array  # Half the difference between the slopes on the two sides. It is part of the error.
+    step: Array
+
+
+class _Level(NamedTuple):
+    step: Any
+    slope: Array
+    bend: Array  # The right slope less the left one.
+    rounding: Array
+
+
+def _level(line: Line, step: Any) -> _Level:
+    (above, ahead), (below, behind) = line.at(step), line.at(-step)
+    bend = (above - line.y) / ahead - (below - line.y) / behind
+    rounding = line.rounding(np.maximum(np.abs(above), np.abs(below)))
+    return _Level(step, (above - below) / (ahead - behind), bend, rounding)
+
+
+def _extrapolate(fine: _Level, middle: _Level, coarse: _Level, noise: Any) -> Estimate:
+    """Richardson's estimate from steps h, 2h and 4h."""
+    slope, rougher = (4 * fine.slope - middle.slope) / 3, (4 * middle.slope - coarse.slope) / 3
+    # A smooth function's bend vanishes with the step. What is left at a step of 0 is a kink.
+    kink = np.abs(16 * fine.bend - 10 * middle.bend + coarse.bend) / 14
+    error = np.abs(slope - rougher) + kink + _SIGMAS * np.maximum(noise, fine.rounding) / fine.step
+    return Estimate(slope, np.where(np.isfinite(error), error, np.inf), kink, np.broadcast_to(fine.step, slope.shape))
+
+
+def quick(line: Line, step: Any) -> Estimate:
+    """Six calls. Its error bar trusts the outputs to be good to their last bit."""
+    return _extrapolate(_level(line, step), _level(line, 2 * step), _level(line, 4 * step), 0)
+
+
+def quick_steps(size: Any, spacing: Any, epsilon: float) -> list[Any]:
+    """Steps that suit a function which varies on the scale of 1, and one which varies on the scale of its input."""
+    fraction = power_of_two(epsilon**0.2)
+    scales = [np.maximum(size, 1), np.where(size == 0, 1 / 16, size) / 2, np.maximum(size, 1) / 16]
+    return [np.maximum(power_of_two(scale) * fraction, spacing) for scale in scales]
+
+
+def careful(line: Line) -> Estimate:
+    """Walks from fine steps to coarse ones while the error bars overlap, and keeps the tightest."""
+    noise, top = _noise(line), max(line.x, 1)
+    best = Estimate(np.zeros_like(line.y), np.full_like(line.y, np.inf), np.zeros_like(line.y), np.ones_like(line.y))
+    walking = np.ones(line.y.size, bool)
+    levels: deque[_Level] = deque(maxlen=3)
+    for power in range(_MOST_STEPS):
+        if (step := line.spacing * 2.0**power) > top or not walking.any():
+            break
+        levels.append(_level(line, step))
+        if len(levels) == 3:
+            new = _extrapolate(levels[0], levels[1], levels[2], noise)
+            # A bar that has grown again means that the steps have outgrown the function's features.
+            walking &= ~(np.abs(new.slope - best.slope) > new.error + best.error) & ~(new.error > 16 * best.error)
+            better = walking & (new.error < best.error)
+            best = Estimate(*(np.where(better, mine, theirs) for mine, theirs in zip(new, best, strict=True)))
+    return best
+
+
+class _Window(NamedTuple):
+    noise: Array  # The lesser of the two sides', since one may hold a kink.
+    most_noise: Array
+    curved: Array  # Whether a higher degree fits much better, so that the residuals are no noise.
+    reach: Array  # How far the outputs moved.
+    least_move: Array
+
+
+def _window(line: Line, step: float) -> _Window:
+    sides = np.array([[line.at(sign * step * point)[0] - line.y for point in _WINDOW] for sign in (1, -1)])
+    cubic, sextic = (np.linalg.norm(maker @ sides, axis=1) for maker in (_CUBIC, _SEXTIC))
+    moves = np.abs(sides).reshape(-1, line.y.size)
+    return _Window(
+        np.fmin(*cubic),
+        np.fmax(*cubic),
+        np.any(sextic < 0.1 * cubic, axis=0),
+        np.fmax.reduce(moves),
+        np.where(moves > 0, moves, np.inf).min(axis=0),
+    )
+
+
+def _noise(line: Line) -> Array:
+    """Each output's noise: the residuals of cubic fits, in windows of growing width on either side.
+
+    A float64 function may be float32 inside, which shows only in wider windows. Residuals there count as noise
+    if they stop growing with the width, are small beside the function's own change, and no curvature came first.
+    """
+    step, top = line.spacing, max(line.x, 1)
+    previous = _window(line, step)
+    noise = np.fmax(line.rounding(line.y), previous.most_noise)
+    flat, first_move = previous.reach == 0, previous.least_move
+    open_ = np.ones(line.y.size, bool)
+    for _ in range(_MOST_STEPS // 3):
+        step = _odd_multiple(step * _WINDOW_GROWTH, line.spacing)
+        if step * _WINDOW[-1] > 2 * top or not open_.any():
+            break
+        window = _window(line, step)
+        small = (window.noise < 0.03 * window.reach) | (window.noise < 1e-5 * line.largest_output)
+        level = open_ & small & (window.noise < 4 * previous.noise)
+        noise = np.where(level, np.fmax(noise, np.fmax(window.noise, previous.noise)), noise)
+        open_ &= ~(window.curved & (window.most_noise > 30 * noise))
+        first_move, previous = np.where(np.isinf(first_move), window.least_move, first_move), window
+    # An output that stands still may be rounded inside, as in log(1 + exp(x)) far to the left.
+    hidden = np.minimum(first_move, line.epsilon * max(top, line.largest_output))
+    return np.asarray(np.where(flat, np.maximum(noise, hidden / 2), noise))
+
+
+def _odd_multiple(step: float, spacing: float) -> float:
+    return float(step if step > spacing * 2**50 else (step // spacing // 2 * 2 + 1) * spacing)

@@ -1,0 +1,40 @@
+"""Saves arrays that were computed in memory."""
+
+import os
+from collections.abc import Mapping
+
+from tensorcheck.core.dtypes import Array
+from tensorcheck.core.errors import UsageError, WriteError, cause_of
+from tensorcheck.core.report import Report
+from tensorcheck.core.tensor import TensorFile
+from tensorcheck.engine.engine import Engine
+from tensorcheck.formats import memory, table
+from tensorcheck.formats.write.staging import Staging
+from tensorcheck.formats.write.writer import Target
+from tensorcheck.jobs.pipeline.job import write_pass
+from tensorcheck.jobs.pipeline.run import Run, Settings
+
+
+def format_for(path: str, *, force: bool) -> str:
+    if os.path.lexists(path) and not (force and os.path.isfile(path)):
+        raise UsageError(
+            f"{path} exists. Pass --force to replace it" if os.path.isfile(path) else f"{path} is not a file"
+        )
+    for format in table.FORMATS.values():
+        if path.lower().endswith(format.converts_to):
+            return format.name
+    raise UsageError(f"{path} must end in .npy, .npz, .h5 or .safetensors")
+
+
+def save(arrays: Mapping[str, Array], path: str, format: str, report: Report) -> None:
+    file = TensorFile(path, "memory", tensors=[memory.tensor_of(name, values) for name, values in arrays.items()])
+    writer, staging = table.writer_of(format)(file, {}, Target(path, fresh=True)), Staging()
+    try:
+        with writer.writing(staging.new_file(path)) as sinks:
+            write_pass(Run([], Settings(), Engine(), report), [], sinks, "Writing")
+        report.body["written"] = staging.commit()
+    except OSError as error:
+        raise WriteError(f"cannot write {path}: {cause_of(error)}") from error
+    finally:
+        staging.discard()
+    report.findings += writer.warnings

@@ -1,0 +1,51 @@
+from pathlib import Path
+
+import pytest
+
+OPS = """
+import numpy as np
+
+def scale(x, by):
+    print("noise on stdout")
+    return x * by
+
+def scale_vjp(g, x, by):
+    return g * by, (g * x).sum()
+
+def wrong_vjp(g, x, by):
+    return g * by, (g * x).mean()
+
+def broken(x, by):
+    return 1 // 0
+"""
+
+
+@pytest.fixture
+def check(cli):
+    Path("my_ops.py").write_text(OPS)
+    return lambda *flags: cli("gradcheck", *flags, "--input", "by=3", "--input", "x=random:2x2")
+
+
+@pytest.mark.parametrize("place", ["my_ops.py", "my_ops"])
+def test_a_function_of_the_users(check, place):
+    assert check("--fn", f"{place}:scale", "--vjp", "scale_vjp").code == 0
+    outcome = check("--fn", f"{place}:scale", "--vjp", "wrong_vjp")
+    assert (outcome.code, outcome.report["checks"][0]["worst"][0]["input"]) == (1, "by")
+
+
+def test_an_exception_shows_the_users_frames_only(check):
+    outcome = check("--fn", "my_ops.py:broken", "--vjp", "scale_vjp")
+    assert outcome.code == 2
+    assert "ZeroDivisionError" in outcome.said
+    assert outcome.said.count('File "') == outcome.said.count('my_ops.py", line') == 1
+
+
+def test_tolerances_loosen(check):
+    assert check("--fn", "my_ops.py:scale", "--vjp", "wrong_vjp", "--atol", 99).code == 0
+
+
+def test_mistakes_get_advice(check, text):
+    assert "vjp" in check("--fn", "my_ops.py:scale").said
+    assert "Did you mean 'scale'" in check("--fn", "my_ops.py:scael").said
+    assert "Did you mean 'matmul'" in text("gradcheck", "matmull").err
+    assert "log_softmax" in text("gradcheck", "--list").out
