@@ -114,3 +114,42 @@ class Source(ABC):
     def records(self) -> "Source | None":
         """For a field of a record: the source of the records. Its fields are read side by side."""
         return None
+
+
+class Derived(Source):
+    """Values that are made from another source's, block by block."""
+
+    def __init__(self, inner: Source) -> None:
+        self.inner, self.shape = inner, inner.shape
+
+    @property
+    def tile(self) -> Shape:
+        return self.inner.tile
+
+    def blocks(self) -> Iterable[Box]:
+        return self.inner.blocks()
+
+    def extent(self, box: Box) -> Extent | None:
+        return self.inner.extent(box)
+
+    @property
+    def sequential(self) -> bool:
+        return self.inner.sequential
+
+
+class Retiled(Derived):
+    """Another source in blocks of a different shape, absent ones included."""
+
+    def __init__(self, inner: Source, tile: Shape) -> None:
+        super().__init__(inner)
+        self._tile = tile
+
+    @property
+    def tile(self) -> Shape:
+        return self._tile
+
+    def blocks(self) -> Iterable[Box]:
+        return Source.blocks(self)
+
+    def read(self, box: Box, fetcher: Fetcher) -> Any:
+        return self.inner.read(box, fetcher)

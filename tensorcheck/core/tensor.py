@@ -32,6 +32,7 @@ class Tensor:
     missing: Array | None = None  # Values that mean "no measurement".
     nan_is_fill: bool = False
     gaps: Gaps | None = None
+    stored_as: str | None = None  # The quantized type, whose values are read as floats.
     origin: Any = None  # What the format's writer needs to know.
     verify: Callable[[], None] | None = None  # Checks a stored checksum.
     shape: Shape = field(init=False)

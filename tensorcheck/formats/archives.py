@@ -14,9 +14,9 @@ LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 @kept_open
-def open_archive(store: Store) -> zipfile.ZipFile:
+def open_archive(region: Region) -> zipfile.ZipFile:
     try:
-        archive = zipfile.ZipFile(Region.of(store).stream())
+        archive = zipfile.ZipFile(region.stream())
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise ReadError(
             f"truncated or corrupt: it starts as a zip archive, but its directory is unreadable ({error}). "
@@ -26,19 +26,19 @@ def open_archive(store: Store) -> zipfile.ZipFile:
     return archive
 
 
-def member_region(store: Store, member: zipfile.ZipInfo) -> Region:
+def member_region(archive: Region, member: zipfile.ZipInfo) -> Region:
     """An uncompressed member is read in place, on all threads."""
     if member.flag_bits & 1:
         raise ReadError("the member is encrypted")
     if member.compress_type != zipfile.ZIP_STORED:
-        return Region.of(Decompressed(store, member))
-    header = store.read(max(member.header_offset, 0), LOCAL_HEADER.size)
+        return Region.of(Decompressed(archive, member))
+    header = archive.read(max(member.header_offset, 0), LOCAL_HEADER.size)
     if len(header) < LOCAL_HEADER.size or not header.startswith(b"PK\3\4"):
         raise ReadError(f"corrupt zip archive: the member {member.filename} is not where the directory says")
     start = member.header_offset + LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack(header)[1:])
-    if start + member.file_size > store.size:
-        raise truncated(f"the member {member.filename}", start + member.file_size, store.size)
-    return Region(store, start, member.file_size)
+    if start + member.file_size > archive.size:
+        raise truncated(f"the member {member.filename}", start + member.file_size, archive.size)
+    return archive.part(start, member.file_size)
 
 
 def verify_checksum(region: Region, expected: int) -> None:
@@ -56,9 +56,9 @@ class Decompressed(Store):
 
     sequential = True
 
-    def __init__(self, archive: Store, member: zipfile.ZipInfo) -> None:
+    def __init__(self, archive: Region, member: zipfile.ZipInfo) -> None:
         self.archive, self.member = archive, member
-        self.path, self.size = archive.path, member.file_size
+        self.path, self.size = archive.store.path, member.file_size
         self._lock = threading.Lock()
         self._stream: IO[bytes] | None = None
 

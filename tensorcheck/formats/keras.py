@@ -9,6 +9,6 @@ WEIGHTS = "model.weights.h5"
 
 
 def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
-    members = archives.open_archive(region.store).infolist()
+    members = archives.open_archive(region).infolist()
     weights = next(member for member in members if member.filename.endswith(WEIGHTS))
-    reader.read(file, archives.member_region(region.store, weights), options)
+    reader.read(file, archives.member_region(region, weights), options)

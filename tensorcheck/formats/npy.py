@@ -49,8 +49,12 @@ class StoredArray(NamedTuple):
 
 
 def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
-    stem = os.path.splitext(os.path.basename(file.path.partition("?")[0] if region.store.remote else file.path))[0]
-    file.origin = read_arrays(file, stem, region, options)
+    file.origin = read_arrays(file, stem_of(file), region, options)
+
+
+def stem_of(file: TensorFile) -> str:
+    path = file.path.partition("?")[0] if "://" in file.path else file.path
+    return os.path.splitext(os.path.basename(path))[0]
 
 
 def read_arrays(file: TensorFile, name: str, region: Region, options: ReadOptions) -> list[StoredArray]:
@@ -71,13 +75,30 @@ def read_arrays(file: TensorFile, name: str, region: Region, options: ReadOption
 
 def _read_array(file: TensorFile, name: str, region: Region, options: ReadOptions) -> StoredArray:
     header, start = read_header(region)
-    before = len(file.tensors)
     if header.raw.hasobject:
-        file.fail(name, "the array is a pickle, which is not read")
-        return StoredArray(header, region, [])
+        from tensorcheck.formats import pytorch
+        from tensorcheck.formats.pickles import machine
+
+        pickle = machine.load(region.part(start))
+        # The keys of a dict that has a file to itself are names enough.
+        tensors = pytorch.walk(
+            file, options, "" if name == stem_of(file) and file.format == "npy" else name, pickle.root
+        )
+        if not tensors:
+            file.skip(name, "objects")
+        return StoredArray(header, region.part(0, start + pickle.size), tensors)
     if start + header.nbytes > region.size:
         raise truncated("the array", start + header.nbytes, region.size)
-    whole = Strided(region.store, region.start + start, header.shape, header.raw, header.strides)
+    file.tensors += (tensors := tensors_of(file, name, header, region.part(start), options))
+    return StoredArray(header, region.part(0, start + header.nbytes), tensors)
+
+
+def tensors_of(
+    file: TensorFile, name: str, header: Header, values: Region, options: ReadOptions, axes: Shape | None = None
+) -> list[Tensor]:
+    """The array, or the numeric fields of its records. `axes` transposes it."""
+    shape, strides = (tuple(each[axis] for axis in axes) if axes else each for each in (header.shape, header.strides))
+    whole, tensors = Strided(values.store, values.start, shape, header.raw, strides), []
     for leaf in records.leaves(header.raw):
         full_name = ".".join((name, *leaf.path))
         try:
@@ -91,8 +112,8 @@ def _read_array(file: TensorFile, name: str, region: Region, options: ReadOption
         if not leaf.path and leaf.raw.kind == "V":
             whole.raw = dtype.storage
         source = records.Field(whole, leaf, dtype) if leaf.path else whole
-        file.tensors.append(Tensor(full_name, dtype, source, role_of(full_name, source.shape)))
-    return StoredArray(header, region.part(0, start + header.nbytes), file.tensors[before:])
+        tensors.append(Tensor(full_name, dtype, source, role_of(full_name, source.shape)))
+    return tensors
 
 
 def read_header(region: Region) -> tuple[Header, int]:

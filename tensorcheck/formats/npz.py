@@ -20,10 +20,10 @@ class Member(NamedTuple):
 
 def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
     file.origin = []
-    for info in archives.open_archive(region.store).infolist():
+    for info in archives.open_archive(region).infolist():
         name = info.filename.removesuffix(".npy")
         try:
-            file.origin.append(_read_member(file, name, info, archives.member_region(region.store, info), options))
+            file.origin.append(_read_member(file, name, info, archives.member_region(region, info), options))
         except ReadError as error:
             file.fail(name, str(error))
     if {"format.npy", "shape.npy", "data.npy"} <= {member.info.filename for member in file.origin}:

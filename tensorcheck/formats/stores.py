@@ -96,6 +96,14 @@ class LocalFile(Store):
             raise ReadError(_CHANGED)
 
 
+class Bytes(Store):
+    def __init__(self, data: bytes) -> None:
+        self.data, self.size, self.path = data, len(data), "memory"
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
+
+
 def open_store(path: str) -> Store:
     return LocalFile(path)
 

@@ -35,7 +35,7 @@ def _zip_with(suffix: str, *, or_empty: bool = False) -> Callable[[bytes, Store]
             return or_empty and head.startswith(b"PK\5\6")
         from tensorcheck.formats.archives import open_archive
 
-        return any(name.endswith(suffix) for name in open_archive(store).namelist())
+        return any(name.endswith(suffix) for name in open_archive(Region.of(store)).namelist())
 
     return recognises
 
@@ -44,6 +44,11 @@ def _is_safetensors(head: bytes, store: Store) -> bool:
     return head[5:8] == b"\0\0\0" and head[8:].lstrip().startswith(b"{")
 
 
+def _is_pytorch(head: bytes, store: Store) -> bool:
+    return head[:2] in (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5") or _zip_with("data.pkl")(head, store)
+
+
+_TORCH_EXTENSIONS = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar", ".ptl")
 _HDF5_EXTENSIONS = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".loom", ".nc", ".nc4", ".mat")
 
 FORMATS = {
@@ -51,6 +56,9 @@ FORMATS = {
     for format in [
         Format("npy", (".npy",), lambda head, _: head.startswith(b"\x93NUMPY"), "npy", "npy", (".npy",)),
         Format("safetensors", (".safetensors",), _is_safetensors, "safetensors", "safetensors", (".safetensors",)),
+        Format("pytorch", _TORCH_EXTENSIONS, _is_pytorch, "pytorch", "pytorch"),
+        Format("pickle", (), lambda head, _: False, "pytorch"),  # The reader tells it from an old checkpoint.
+        Format("gguf", (".gguf",), lambda head, _: head.startswith(b"GGUF"), "gguf"),
         Format("npz", (".npz",), _zip_with(".npy", or_empty=True), "npz", "npz", (".npz",)),
         Format("keras", (".keras",), _zip_with("model.weights.h5"), "keras", "keras"),
         Format("hdf5", _HDF5_EXTENSIONS, _is_hdf5, "hdf5.reader", "hdf5", (".h5", ".hdf5", ".hdf")),

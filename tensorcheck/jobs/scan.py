@@ -42,6 +42,8 @@ def scan_files(
     if checks.detail:
         _add_histograms(list(measured), entries, engine, report)
     for each in measured:
+        if each.tensor.stored_as:
+            entries[each.tensor]["stored_as"] = each.tensor.stored_as
         listing.add_other_names(each, entries)
     _judge_nonfinite(measured, entries, checks, engine, report)
     totals = listing.totals({each: m.stats for each, m in measured.items()}, entries)

@@ -11,9 +11,11 @@ import h5py
 import numpy as np
 from h5py import h5, h5a, h5d, h5f, h5g, h5l, h5o, h5p, h5r, h5t, h5z
 
+from tensorcheck.core import boxes
 from tensorcheck.core.errors import WriteError
 from tensorcheck.formats.hdf5 import handles
 from tensorcheck.formats.hdf5.output import Output
+from tensorcheck.formats.hdf5.sources import select
 from tensorcheck.formats.stores import Region
 from tensorcheck.formats.write.writer import retyped
 
@@ -74,14 +76,13 @@ class _Copy:
             old, new = h5o.open(self.old.id, path), h5o.open(self.new.id, path)
             replacement = self.replacements.get(address)
             self._copy_attributes(old, new, replacement.attributes if replacement else {})
-            if isinstance(old, h5d.DatasetID) and old.get_type().detect_class(h5t.REFERENCE) and old.shape is not None:
+            if isinstance(old, h5d.DatasetID) and _needs_own_copy(old):
                 if replacement:
-                    raise WriteError(
-                        f"{path.decode(errors='replace')} mixes references and numbers, and cannot be cast"
-                    )
-                values = np.zeros(old.shape, old.dtype)
-                old.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
-                new.write(h5py.h5s.ALL, h5py.h5s.ALL, self._remapped(values))
+                    raise WriteError(f"{path.decode(errors='replace')} mixes objects and numbers, and cannot be cast")
+                for box in boxes.grid(boxes.whole(old.shape), boxes.tile_of(old.shape, 256)):
+                    values = np.zeros(boxes.shape_of(box), old.dtype)
+                    old.read(*select(old, box), values, h5t.py_create(old.dtype))
+                    new.write(*select(new, box), self._remapped(values), h5t.py_create(old.dtype))
 
     def _links(self, group: Any) -> Iterator[bytes]:
         names: list[bytes] = []
@@ -107,6 +108,10 @@ class _Copy:
                     self._copy_links(path)
                 elif replacement := self.replacements.get(info.addr):
                     _create_like(h5d.open(old, name), new, name, naming, replacement)
+                elif info.type == h5o.TYPE_DATASET and _needs_own_copy(dataset := h5d.open(old, name)):
+                    h5d.create(
+                        new, name, dataset.get_type().copy(), dataset.get_space(), dataset.get_create_plist(), naming
+                    )
                 else:
                     h5o.copy(old, name, new, name, self.bare, naming)
 
@@ -152,6 +157,15 @@ class _Copy:
                     self.new.id, path, h5r.OBJECT if region is None else h5r.DATASET_REGION, region
                 )
         return values
+
+
+def _needs_own_copy(dataset: Any) -> bool:
+    """HDF5's copy leaves references, and a fill value of variable length, pointing into the old file."""
+    stored = dataset.get_type()
+    if dataset.shape is None or not _points_elsewhere(stored):
+        return False
+    filled = dataset.get_create_plist().fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+    return bool(filled or stored.detect_class(h5t.REFERENCE))
 
 
 def _points_elsewhere(stored: Any) -> bool:

@@ -31,20 +31,25 @@ class DatasetSink(ReadableSink):
 
     def read(self, box: Box) -> Array:
         values = np.zeros(boxes.shape_of(box), self.raw)
-        self.dataset.read(*select(self.dataset, box), values, h5py.h5t.py_create(self.raw))
+        self.dataset.read(*select(self.dataset, box), values, _memory_type(self.dataset.get_type(), self.raw))
         return values
 
     def write(self, box: Box, block: Array) -> None:
         self.disk.raise_if_failed()
-        stored = self.dataset.get_type()
-        # Types that NumPy lacks are written as the bytes that they are.
-        verbatim = self.raw.kind == "u" and stored.get_class() != h5py.h5t.INTEGER
-        values = np.asarray(block, self.raw if verbatim else None, order="C")
-        self.dataset.write(
-            *select(self.dataset, box),
-            values,
-            stored if verbatim else h5py.h5t.py_create(self.raw if self.raw.kind == "V" else values.dtype),
-        )
+        values = np.asarray(block, self.raw.base, order="C")
+        self.dataset.write(*select(self.dataset, box), values, _memory_type(self.dataset.get_type(), self.raw))
+
+
+def _memory_type(stored: Any, raw: np.dtype[Any]) -> Any:
+    """The file's own type wherever NumPy's has the same bytes. A conversion could cut a string's last letter."""
+    if raw.names and raw.hasobject:
+        compound = h5py.h5t.create(h5py.h5t.COMPOUND, raw.itemsize)
+        for position, name in enumerate(raw.names):
+            member = _memory_type(stored.get_member_type(position), raw[name])
+            compound.insert(stored.get_member_name(position), raw.fields[name][1], member)  # type: ignore[index]
+        return compound
+    converted = raw.hasobject or raw.itemsize != stored.get_size() or (raw.kind in "fc" and stored.dtype != raw)
+    return h5py.h5t.py_create(raw) if converted else stored
 
 
 def _stored_type(dtype: DType, old: np.dtype[Any]) -> np.dtype[Any]:
@@ -149,12 +154,10 @@ class Writer(writer.Writer):
             dataset, replacement = h5py.h5d.open(output.id, name), self.replacements.get(name)
             if not isinstance(source, records.Field):
                 big_endian = (
-                    dataset.get_type().get_class() == h5py.h5t.FLOAT
-                    and dataset.get_type().get_order() == h5py.h5t.ORDER_BE
+                    hasattr(stored := dataset.get_type(), "get_order") and stored.get_order() == h5py.h5t.ORDER_BE
                 )
-                sinks[tensor] = DatasetSink(
-                    self._disk, dataset, edit.dtype.storage.newbyteorder(">" if big_endian else "=")
-                )
+                raw = edit.dtype.storage.newbyteorder(">" if big_endian else "=")
+                sinks[tensor] = DatasetSink(self._disk, dataset, raw)
                 continue
             whole = DatasetSink(self._disk, dataset, dataset.dtype)
             if replacement and name not in filled:

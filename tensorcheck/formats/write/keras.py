@@ -15,15 +15,15 @@ from tensorcheck.formats.write.zips import write_archive
 class Writer(hdf5.Writer):
     @contextmanager
     def writing(self, path: str) -> Iterator[writer.Sinks]:
-        store = self.file.store
-        assert store is not None
+        assert self.file.store is not None
+        whole = Region.of(self.file.store)
         with tempfile.NamedTemporaryFile(
             dir=os.path.dirname(path) or ".", prefix=".", suffix=".tensorcheck-partial"
         ) as weights:
             with super().writing(weights.name) as sinks:
                 yield sinks
             new = Region.of(LocalFile(weights.name))
-            members = archives.open_archive(store).infolist()
+            members = archives.open_archive(whole).infolist()
             write_archive(
-                path, ((m, new if m.filename.endswith(WEIGHTS) else archives.member_region(store, m)) for m in members)
+                path, ((m, new if m.filename.endswith(WEIGHTS) else archives.member_region(whole, m)) for m in members)
             )

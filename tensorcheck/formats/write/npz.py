@@ -18,7 +18,7 @@ class Writer(npy.Writer):
         if (
             not self.target.fresh
             and self.file.store
-            and len(self.file.origin) < len(open_archive(self.file.store).filelist)
+            and len(self.file.origin) < len(open_archive(Region.of(self.file.store)).filelist)
         ):
             raise WriteError(f"{self.file.problems[0].tensor} cannot be read, and would be lost")
         self.check_types()

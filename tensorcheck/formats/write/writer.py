@@ -23,6 +23,7 @@ _LOST_IN_CONVERSION = {
     "hdf5": "attributes, links, chunking and compression",
     "keras": "the model's configuration, and attributes",
     "pytorch": "the nesting, and every value that is not a tensor",
+    "pickle": "the nesting, and every value that is not a tensor",
     "gguf": "the metadata and the quantization",
     "zarr": "attributes, chunking and compression",
 }
@@ -34,6 +35,7 @@ class Edit(NamedTuple):
     dtype: DType
     missing: Array | None = None
     positional: bool = False  # Whether a value's change depends on its index.
+    recipe: object = None  # Equal for tensors whose values change by the same rule.
 
 
 class Target(NamedTuple):
@@ -71,9 +73,12 @@ class Writer(ABC):
     def writing(self, path: str) -> AbstractContextManager[Sinks]:
         """Fills an empty file. Every sink must get all its tensor's blocks before the context ends."""
 
+    def edit_of(self, tensor: Tensor) -> Edit | None:
+        """Under any of its names."""
+        return self.edits.get(tensor) or self._tied.get(tensor.tie, (None, None))[1]
+
     def dtype_of(self, tensor: Tensor) -> DType:
-        edit = self.edits.get(tensor) or self._tied.get(tensor.tie, (None, None))[1]
-        return edit.dtype if edit else tensor.dtype
+        return edit.dtype if (edit := self.edit_of(tensor)) else tensor.dtype
 
     def warn(self, rule: str, name: str | None, message: str) -> None:
         self.warnings.append(Finding(rule, "warning", self.file.path, name, message))

@@ -1,6 +1,6 @@
 """One tensor on its way through a pipeline: the changes made to it so far, and what is to be measured."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -11,7 +11,7 @@ from tensorcheck.core import boxes
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import NumericsError
-from tensorcheck.core.source import Extent, Fetcher, Source
+from tensorcheck.core.source import Derived, Fetcher, Retiled, Source
 from tensorcheck.core.tensor import Tensor
 from tensorcheck.engine.plan import Job
 from tensorcheck.formats.write.sinks import Sink
@@ -69,6 +69,7 @@ class Flow:
         self.dtype, self.missing = each.tensor.dtype, each.tensor.missing
         self.stages: list[Stage] = []
         self.tile: Shape | None = None  # Set by a change that needs blocks of one shape.
+        self.recipe: list[object] = []  # Equal for tensors whose values change by the same rule.
         self.positional = False  # Whether a change depends on where a value is.
         self.stands_for: Callable[[Array, tuple[int, ...]], Array] | None = None  # A sparse tensor's summed values.
         self.dense_size: int | None = None
@@ -95,13 +96,14 @@ class Flow:
         return self._measured
 
     def change(
-        self, work: Change, dtype: DType | None = None, missing: Array | None = None
+        self, rule: object, work: Change, dtype: DType | None = None, missing: Array | None = None
     ) -> Reading[Sequence[Marks]]:
         """`missing` has the fill values in the new type, if there is one."""
         if self.missing is not None:
             kept = self.missing if missing is None else missing
             work, self.missing = partial(_sparing_missing, work, self.missing, kept, self.name), kept
         reading: Reading[Sequence[Marks]] = Reading((Marks(), Marks()))
+        self.recipe.append(rule)
         self.stages.append(Stage(work, True, reading))
         self.dtype, self._measured = dtype or self.dtype, None
         return reading
@@ -166,38 +168,10 @@ def _sparing_missing(
     return result, [None if mask is None else mask & present for mask in masks]
 
 
-class Retiled(Source):
-    """Another source in blocks of a different shape, absent ones included."""
-
-    def __init__(self, inner: Source, tile: Shape) -> None:
-        self.inner, self.shape, self._tile = inner, inner.shape, tile
-
-    @staticmethod
-    def between(source: Source, wish: Shape | None) -> "Retiled":
-        return Retiled(source, boxes.common_tile(source.tile, wish or source.tile))
-
-    @property
-    def tile(self) -> Shape:
-        return self._tile
-
-    @property
-    def sequential(self) -> bool:
-        return self.inner.sequential
-
-    def extent(self, box: Box) -> Extent | None:
-        return self.inner.extent(box)
-
-    def read(self, box: Box, fetcher: Fetcher) -> Any:
-        return self.inner.read(box, fetcher)
-
-
-class Changed(Retiled):
+class Changed(Derived):
     def __init__(self, inner: Source, changes: Sequence[Change]) -> None:
-        super().__init__(inner, inner.tile)
+        super().__init__(inner)
         self.changes = changes
-
-    def blocks(self) -> Iterable[Box]:
-        return self.inner.blocks()
 
     def read(self, box: Box, fetcher: Fetcher) -> Any:
         block = self.inner.read(box, fetcher)

@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from tensorcheck.core import globs
+from tensorcheck.core import boxes, globs
 from tensorcheck.core.errors import NumericsError, WriteError
 from tensorcheck.core.report import Entry, Problem, Report
+from tensorcheck.core.source import Retiled
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.engine.engine import Engine, Failure
 from tensorcheck.formats.stores import open_handles
@@ -13,7 +14,7 @@ from tensorcheck.formats.write.sinks import Sink
 from tensorcheck.jobs import listing, nonfinite
 from tensorcheck.jobs.inputs import Selected, Selection, check_unchanged, open_paths, select
 from tensorcheck.jobs.measure import entry_of, locate_nonfinite, verify_checksums
-from tensorcheck.jobs.pipeline.flow import Flow, Retiled, copy_job
+from tensorcheck.jobs.pipeline.flow import Flow, copy_job
 from tensorcheck.jobs.pipeline.outputs import Destination, Outputs
 from tensorcheck.jobs.pipeline.run import Run, Settings, Step, Stopped
 
@@ -134,7 +135,8 @@ def write_pass(run: Run, flows: Sequence[Flow], sinks: Mapping[Tensor, Sink], la
     copied = [tensor for tensor in sinks if tensor not in own]
     for tensor in copied:
         sink, flow = sinks[tensor], by_tie.get(tensor.tie)
-        source = flow.source(tensor, sink.tile) if flow else Retiled.between(tensor.source, sink.tile)
+        tile = boxes.common_tile(tensor.source.tile, sink.tile or tensor.source.tile)
+        source = flow.source(tensor, sink.tile) if flow else Retiled(tensor.source, tile)
         jobs.append(copy_job(source, flow.changes if flow else (), sink, tensor.nbytes))
     for tensor, result in zip(copied, run.execute(flows, jobs, label), strict=True):
         if isinstance(result, Failure):

@@ -77,7 +77,7 @@ class Outputs:
     def prepare(self, flows: Mapping[TensorFile, Sequence[Flow]]) -> None:
         """Has each writer say what it cannot do. A dry run does so too."""
         for file in self.files:
-            edits = {f.tensor: Edit(f.dtype, f.missing, f.positional) for f in flows[file] if f.changes}
+            edits = {f.tensor: Edit(f.dtype, f.missing, f.positional, f.recipe) for f in flows[file] if f.changes}
             self.edits[file], place = edits, self.places.get(file.path, file.path)
             try:
                 format = table.output_format(file, place)

@@ -72,7 +72,10 @@ def table(report: Report, options: ViewOptions) -> Page:
         Column("dtype", left=True, spare=1),
         Column("shape", left=True, spare=3),
     ]
-    rows = [row(name_cell(path, entry, files), entry["dtype"], words.shape(entry["shape"])) for path, entry in shown]
+    rows = [
+        row(name_cell(path, entry, files), entry.get("stored_as") or entry["dtype"], words.shape(entry["shape"]))
+        for path, entry in shown
+    ]
 
     def add(column: Column, cell: Callable[[Entry], Span]) -> None:
         columns.append(column)

@@ -37,7 +37,9 @@ class Cast(Step):
         for flow in flows:
             if (source := flow.dtype) is not self.target:
                 before = flow.measured()
-                marks = flow.change(partial(_cast, source, self.target, self.overflow), self.target, self._fill(flow))
+                marks = flow.change(
+                    self, partial(_cast, source, self.target, self.overflow), self.target, self._fill(flow)
+                )
                 watched.append((flow, source, before, marks, flow.measured()))
         entry["dtype"] = self.target.name
 

@@ -140,7 +140,7 @@ class ClipNorm(Step):
         for group in fitted:
             for flow in group.flows:
                 if group.fit.over.any():
-                    flow.change(partial(_rescale, flow.dtype, group.fit.scale))
+                    flow.change(group, partial(_rescale, flow.dtype, group.fit.scale))
                     flow.positional |= group.axes is not None
                 whole = group.fit.over.size == 1 and group.axes is None
                 rows[flow] |= {"scale": _scale_of(group.fit)} if whole else {"clipped": int(group.fit.over.sum())}
@@ -204,7 +204,7 @@ class ClipNorm(Step):
         if any(tile[axis] < shape[axis] for axis in axes):
             tile = boxes.tile_of(shape, 8, tuple(length if axis in axes else 1 for axis, length in enumerate(shape)))
         flow.tile, flow.positional = tile, True
-        return flow.change(partial(_clip_slices, flow.dtype, axes, group.bound))
+        return flow.change(group, partial(_clip_slices, flow.dtype, axes, group.bound))
 
     @staticmethod
     def _fit(run: Run, groups: list[Group]) -> None:

@@ -57,7 +57,7 @@ class ClipValue(Step):
                 check_broadcasts(bound, flow.tensor.shape)
             if flow.dtype not in bounds:
                 bounds[flow.dtype] = stored_bounds(self.low, self.high, flow.dtype)
-            before, marks = flow.measured(), flow.change(partial(_clamp, flow.dtype, *bounds[flow.dtype]))
+            before, marks = flow.measured(), flow.change(self, partial(_clamp, flow.dtype, *bounds[flow.dtype]))
             watched.append((flow, before, marks, flow.measured()))
             run.at_end.append(partial(self._watch_later_cast, run, flow, flow.dtype))
 

@@ -1,0 +1,15 @@
+"""Imports what only some users need, or says how to get it."""
+
+from importlib import import_module
+from typing import Any
+
+from tensorcheck.core.errors import ReadError
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ReadError(
+            f"{purpose} needs the extra '{extra}' ({error}). In tensorcheck's clone, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,93 @@
+"""NumPy arrays and scalars inside a pickle."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tensorcheck.core import limits
+from tensorcheck.core.dtypes import DTYPES, DType
+from tensorcheck.core.errors import ReadError
+from tensorcheck.formats import npy
+from tensorcheck.formats.pickles.machine import Global, Object
+from tensorcheck.formats.pickles.walk import Children, Node, Walk
+from tensorcheck.formats.stores import Bytes, Region
+from tensorcheck.formats.strided import checked_shape
+
+IN_PICKLE = "in a pickle"  # The `origin` of such a tensor.
+
+
+def read(walk: Walk, node: Node) -> Children | None:
+    value = node.value
+    if type(value) is not Object or not value.kind.startswith(("numpy.", "jax.")):
+        return None
+    axes = None
+    match value.kind.rpartition(".")[2]:
+        case "_reconstruct" | "_mareconstruct":
+            shape, dtype, fortran, data = value.state[1:5]
+        case "_reconstruct_array":  # JAX's wrapper around the same.
+            shape, dtype, fortran, data = value.arguments[2][1:5]
+        case "_frombuffer":
+            data, dtype, shape, order = value.arguments[:4]
+            fortran = order == "F"
+            if order == "K":  # The shape is in the order of memory, and a permutation of its axes follows.
+                axes = value.arguments[4]
+        case "scalar":
+            return _scalar(walk, node, *value.arguments)
+        case _:
+            return None
+    if type(data) is list:  # An array of objects, or of records with objects in them.
+        return list(enumerate(data)) if shape else [(None, data[0])]
+    raw, special = _dtype(dtype, 0)
+    header, region = npy.Header(raw, checked_shape(shape), bool(fortran)), region_of(data)
+    if header.nbytes != region.size:
+        raise ReadError("corrupt: the array's bytes do not fit its shape and dtype")
+    options = walk.options._replace(assume_dtype=special or walk.options.assume_dtype)
+    for tensor in npy.tensors_of(walk.file, walk.name_of(node), header, region, options, axes):
+        tensor.origin, tensor.tie = IN_PICKLE, (id(walk), id(value), tensor.name.removeprefix(walk.name_of(node)))
+        walk.add(node, tensor)
+    return []
+
+
+def _scalar(walk: Walk, node: Node, dtype: Any, data: Any) -> Children:
+    if type(data) in (bytes, str) or getattr(data, "kind", "") == "_codecs.encode":
+        raw, _ = _dtype(dtype, 0)
+        if raw.kind in "fc" and not np.isfinite(number := np.frombuffer(region_of(data).read(0, raw.itemsize), raw)[0]):
+            walk.warn_if_nonfinite(node, math.nan if np.isnan(number) else float(number.real + number.imag))
+        return []
+    return [(None, data)]
+
+
+def region_of(data: Any) -> Region:
+    """Bytes, as each protocol writes them. Protocol 2 writes them as text."""
+    if type(data) is Object and data.kind.rpartition(".")[2] in ("encode", "bytes", "bytearray"):
+        return region_of(data.arguments[0] if data.arguments else b"")
+    if type(data) in (str, bytes):
+        return Region.of(Bytes(data.encode("latin-1") if type(data) is str else data))
+    if type(data) is not Region:
+        raise ReadError("corrupt: the array has no bytes")
+    return data
+
+
+def _dtype(value: Any, depth: int) -> tuple[np.dtype[Any], DType | None]:
+    """The NumPy type, and the number type if that is one of ml_dtypes'."""
+    limits.check("the depth of a record type", depth, 8)
+    code, (_, order, subarray, names, fields, size, *_) = value.arguments[0], value.state
+    if type(code) is Global:
+        special = DTYPES[code.name.rpartition(".")[2]]
+        return np.dtype(f"V{special.storage.itemsize}"), special
+    if names:
+        limits.check("the number of fields", len(names), 10_000 >> 3 * depth)
+        described = dict(fields.pairs)
+        formats, offsets = (
+            [_dtype(described[name][0], depth + 1)[0] for name in names],
+            [described[name][1] for name in names],
+        )
+        raw = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+    elif subarray:
+        raw = np.dtype((_dtype(subarray[0], depth + 1)[0], checked_shape(subarray[1])))
+    elif type(code) is str and code[:1] in "biufcmMSUV" and code[1:].isdecimal():
+        raw = np.dtype(code).newbyteorder(order if order in "<>" else "|")
+    else:
+        raise ReadError("the array's dtype is not supported")
+    return raw, None

@@ -1,0 +1,182 @@
+"""PyTorch's tensors inside a pickle: views of storages that lie elsewhere in the file."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorcheck.core import limits
+from tensorcheck.core.boxes import Shape
+from tensorcheck.core.dtypes import DTYPES, FLOAT32, DType
+from tensorcheck.core.errors import ReadError
+from tensorcheck.core.source import Source
+from tensorcheck.core.tensor import Tensor
+from tensorcheck.formats.pickles.machine import Global, Object, Persistent
+from tensorcheck.formats.pickles.torch_sources import Dequantized, Negated, Unpacked
+from tensorcheck.formats.pickles.walk import Children, Indices, Node, Walk
+from tensorcheck.formats.stores import Region, truncated
+from tensorcheck.formats.strided import Strided, checked_shape
+
+STORAGE_CLASSES = {
+    f"{prefix}Storage": DTYPES[name]
+    for prefix, name in {
+        "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16",
+        "ComplexDouble": "complex128", "ComplexFloat": "complex64", "Bool": "bool",
+        "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
+    }.items()
+}  # fmt: skip
+_QUANTIZED = {"QInt8Storage": "int8", "QUInt8Storage": "uint8", "QInt32Storage": "int32"}
+_SPARSE_PARTS = {"coo": ["indices"], "csr": ["crow_indices", "col_indices"], "csc": ["ccol_indices", "row_indices"]}
+LEARNED = "learned"  # The state of a call whose tensor becomes a parameter that requires a gradient.
+_PACKED_FLOAT4 = "float4_e2m1fn_x2"
+
+
+def _last(value: Global) -> str:
+    return value.name.rpartition(".")[2]
+
+
+def storage_dtype(storage: Persistent) -> DType:
+    name = _last(storage.key[1])
+    if name == "UntypedStorage":
+        return DTYPES["uint8"]
+    if name not in STORAGE_CLASSES and name not in _QUANTIZED:
+        raise ReadError(f"the storage type {name} is not supported")
+    return STORAGE_CLASSES.get(name) or DTYPES[_QUANTIZED[name]]
+
+
+class View(NamedTuple):
+    """A tensor's `origin`. Offsets and strides count elements."""
+
+    key: str
+    storage: Region
+    offset: int
+    shape: Shape
+    strides: Shape
+    call: Object | None  # The call that rebuilds it, if its type can be changed there.
+    flags: tuple[bool, bool] = (False, False)  # Lazily conjugated, and negated.
+    obstacle: str | None = None  # Why it cannot be written.
+
+
+@dataclass
+class TorchReader:
+    region_of: Callable[[str], Region]
+    big_endian: bool = False
+    folder: str = ""  # Of the storages, in an archive.
+
+    def __call__(self, walk: Walk, node: Node) -> Children | None:
+        value = node.value
+        if type(value) is Persistent and value.key[0] == "storage":
+            self._add(walk, node, (value, 0, (value.key[4],), (1,)), None)
+            return []
+        if type(value) is not Object or not value.kind.startswith("torch."):
+            return None
+        arguments = value.arguments
+        match _last(value.maker):
+            case "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3":
+                self._add(walk, node, arguments, value)
+                return []
+            case "_rebuild_parameter" | "_rebuild_parameter_with_state":
+                if arguments[1] is True and "_rebuild_tensor" in arguments[0].kind:
+                    arguments[0].state = LEARNED
+                return [(None, arguments[0]), *((None, state) for state in arguments[3:])]
+            case "_rebuild_from_type_v2" | "_rebuild_from_type":
+                value.state = value.state or Object(arguments[0], arguments[2])  # Kept, as the walk goes by identity.
+                return [(None, value.state), (None, arguments[3])]
+            case "_rebuild_sparse_tensor":
+                layout = arguments[0].arguments[0].rpartition("_")[2].replace("b", "c")  # Blocks change nothing here.
+                names = _SPARSE_PARTS[layout]
+                return [(None, arguments[1][len(names)]), *zip(names, map(Indices, arguments[1]), strict=False)]
+            case "_rebuild_nested_tensor":
+                return [
+                    (None, arguments[0]),
+                    *zip(("sizes", "strides", "offsets"), map(Indices, arguments[1:]), strict=False),
+                ]
+            case "_rebuild_qtensor":
+                self._add_quantized(walk, node, arguments)
+                return []
+            case "_rebuild_meta_tensor_no_storage":
+                walk.file.warn("no-data", walk.name_of(node), "a meta tensor, which has no values to check")
+                return []
+            case "_rebuild_device_tensor_from_numpy" | "_rebuild_device_tensor_from_cpu_tensor":
+                return [(None, arguments[0])]
+        return None
+
+    def _view(self, arguments: Any, dtype: DType) -> tuple[Strided, View]:
+        storage, offset, shape, strides = arguments[:4]
+        key, shape, strides, itemsize = storage.key[2], checked_shape(shape), tuple(strides), dtype.storage.itemsize
+        if len(strides) != len(shape) or any(type(n) is not int or n < 0 for n in (offset, *strides)):
+            raise ReadError("corrupt: the tensor's offset and strides are not valid")
+        if len(storage.key) > 5 and storage.key[5]:  # The oldest files have views of storages.
+            offset += storage.key[5][1]
+        region, size = self.region_of(self.folder + key), math.prod(shape)
+        strides = tuple(stride if length > 1 and size else 0 for length, stride in zip(shape, strides, strict=True))
+        end = (
+            offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        ) * itemsize
+        if size and end > region.size:
+            raise truncated("the tensor", end, region.size)
+        limits.check(
+            "the size of a view that repeats its storage",
+            size,
+            max(limits.VIEW_VALUES, limits.VIEW_REPEATS * region.size // itemsize),
+        )
+        raw = dtype.storage.newbyteorder(">") if self.big_endian else dtype.storage
+        source = Strided(
+            region.store, region.start + offset * itemsize, shape, raw, tuple(s * itemsize for s in strides)
+        )
+        return source, View(self.folder + key, region, offset, shape, strides, None)
+
+    def _add(self, walk: Walk, node: Node, arguments: Any, call: Object | None) -> None:
+        if getattr(arguments[0], "kind", "") == "torch.storage._load_from_bytes":
+            from tensorcheck.formats.pytorch import embedded_storage
+
+            storage, reader = embedded_storage(arguments[0])
+            reader._add(walk, node, (storage, *arguments[1:]), call)
+            return
+        third_version = call is not None and call.kind.endswith("_v3")
+        name = _last(arguments[6]) if third_version else storage_dtype(arguments[0]).name
+        if (dtype := DTYPES.get("uint8" if name == _PACKED_FLOAT4 else name)) is None:
+            raise ReadError(f"the dtype {name} is not supported")
+        strided, view = self._view(arguments, dtype)
+        metadata = next(iter(arguments[6 + third_version :]), None)
+        flags = (bool(metadata.get("conj")), bool(metadata.get("neg"))) if metadata else (False, False)
+        source: Source = Negated(strided, dtype, *flags) if any(flags) else strided
+        view = view._replace(call=call if call and call.span[1] else None, flags=flags)
+        if name == _PACKED_FLOAT4:
+            dtype, source, view = DTYPES["float4_e2m1fn"], Unpacked(strided), view._replace(obstacle="is packed float4")
+        # The same values under another shape or order of axes are still the same tensor.
+        tie = id(view.storage.store), view.storage.start, view.offset, _footprint(view), dtype.name, flags
+        walk.add(
+            node, Tensor(walk.name_of(node), dtype, source, tie=tie if math.prod(view.shape) else None, origin=view)
+        )
+
+    def _add_quantized(self, walk: Walk, node: Node, arguments: Any) -> None:
+        """Checked as the floats that it stands for, so that a bad scale shows."""
+        codes, view = self._view(arguments, storage_dtype(arguments[0]))
+        _, *parameters = arguments[4]
+        axis = parameters.pop() if len(parameters) == 3 else None
+        scales, zeros = (
+            self._view(part.arguments, storage_dtype(part.arguments[0]))[0]
+            if type(part) is Object
+            else np.asarray(part, float)
+            for part in parameters
+        )
+        source = Dequantized(codes, scales, zeros, axis)
+        stored_as = _last(arguments[0].key[1]).removesuffix("Storage").lower()
+        origin = view._replace(obstacle="is quantized")
+        walk.add(
+            node, Tensor(walk.name_of(node), FLOAT32, source, tie=id(node.value), origin=origin, stored_as=stored_as)
+        )
+
+
+def _footprint(view: View) -> tuple[tuple[int, int], ...]:
+    """Strides and lengths, with axes that follow on from each other joined."""
+    joined: list[tuple[int, int]] = []
+    for stride, length in sorted(pair for pair in zip(view.strides, view.shape, strict=True) if pair[1] > 1):
+        if joined and stride == joined[-1][0] * joined[-1][1]:
+            joined[-1] = joined[-1][0], joined[-1][1] * length
+        else:
+            joined.append((stride, length))
+    return tuple(joined)

@@ -1,0 +1,123 @@
+"""Names everything in a pickle's graph by the keys that lead to it."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from tensorcheck.core import limits, words
+from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.tensor import ReadOptions, Role, Tensor, TensorFile
+from tensorcheck.formats.pickles.machine import Object, Persistent
+from tensorcheck.formats.roles import role_of
+
+Children = list[tuple[Any, Any]]  # Keys with their values. With the key None, a value takes its parent's name.
+
+_TRANSPARENT_KEYS = ("_modules", "_parameters", "_buffers")  # Without them, a module's names are its state_dict's.
+_MOST_FLOAT_WARNINGS = 100
+
+
+class Node(NamedTuple):
+    name: str
+    value: Any
+    order: tuple[int, ...] = ()
+    role: Role | None = None
+
+
+class Walk:
+    def __init__(self, file: TensorFile, options: ReadOptions, default_name: str) -> None:
+        self.file, self.options, self.default_name = file, options, default_name
+        # Each reads the values that it knows and returns their children, or returns None.
+        self.readers: list[Callable[[Walk, Node], Children | None]] = []
+        self._found: list[tuple[tuple[int, ...], Tensor]] = []
+        self._float_warnings = 0
+
+    def name_of(self, node: Node) -> str:
+        return node.name or self.default_name
+
+    def add(self, node: Node, tensor: Tensor) -> None:
+        declared = "counter" if node.role == "optimizer" and tensor.name.endswith(".step") else node.role
+        by_name = role_of(tensor.name, tensor.shape)
+        tensor.role = declared if declared and (declared != "optimizer" or by_name != "counter") else by_name
+        self._found.append((node.order, tensor))
+
+    def warn_if_nonfinite(self, node: Node, value: float) -> None:
+        if not math.isfinite(value) and self._float_warnings < _MOST_FLOAT_WARNINGS:
+            self._float_warnings += 1
+            self.file.warn("python-float", self.name_of(node), f"this Python number is {words.number(value)}")
+
+    def run(self, name: str, root: Any) -> list[Tensor]:
+        """Breadth first, so that what is reached in several ways gets its shortest name."""
+        pending, entered = deque([Node(name, root)]), set()
+        while pending:
+            node = pending.popleft()
+            limits.check("the depth of nesting", len(node.order), limits.NESTING)
+            if type(node.value) is float:
+                self.warn_if_nonfinite(node, node.value)
+                continue
+            children = self._read(node)
+            if (children is None or len(children) > 4) and id(node.value) in entered:
+                continue
+            entered.add(id(node.value))
+            pending.extend(self._nodes(node, _children(node.value) if children is None else children))
+            limits.check("the number of tensors", len(self._found), limits.TENSORS)
+            limits.check("the number of values", len(pending), limits.PICKLE_OPCODES)
+        tensors = [tensor for _, tensor in sorted(self._found, key=lambda item: item[0])]
+        self.file.tensors += tensors
+        return tensors
+
+    def _read(self, node: Node) -> Children | None:
+        try:
+            for reader in self.readers:
+                if (children := reader(self, node)) is not None:
+                    return children
+        except ReadError as error:
+            self.file.fail(self.name_of(node), str(error))
+            return []
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+            self.file.fail(self.name_of(node), f"corrupt: its description is malformed ({cause_of(error)})")
+            return []
+        return None
+
+    def _nodes(self, parent: Node, children: Children) -> Iterator[Node]:
+        is_optimizer = {"state", "param_groups"} <= {key for key, _ in children[:16] if type(key) is str}
+        for position, (key, value) in enumerate(children):
+            role = "optimizer" if is_optimizer and key == "state" else parent.role
+            if isinstance(value, Indices):
+                value, role = value.value, "index"
+            if type(value) in (Object, list, tuple, Persistent) or (type(value) is float and not math.isfinite(value)):
+                part = _label(key, position)
+                name = f"{parent.name}.{part}" if parent.name and part else parent.name or part
+                yield Node(name, value, (*parent.order, position), role)
+
+
+class Indices(NamedTuple):
+    """Marks a child as the structure of a sparse tensor."""
+
+    value: Any
+
+
+def _label(key: Any, position: int) -> str:
+    if key is None or (type(key) is str and key in _TRANSPARENT_KEYS):
+        return ""
+    parts = key if type(key) is tuple else (key,)
+    return (
+        ",".join(str(part)[:1000] for part in parts[:16])
+        if all(type(p) in (str, int, float, bool) for p in parts)
+        else str(position)
+    )
+
+
+def _children(value: Any) -> Children:
+    if type(value) in (list, tuple):
+        return list(enumerate(value))
+    if type(value) is not Object:
+        return []
+    arguments = value.arguments if type(value.arguments) is tuple else (value.arguments,)
+    # Python 2 gave an OrderedDict its pairs as an argument.
+    if value.kind == "collections.OrderedDict" and arguments and type(arguments[0]) is list:
+        pairs = [(pair[0], pair[1]) for pair in arguments[0] if type(pair) in (list, tuple) and len(pair) == 2]
+        return [*pairs, *value.pairs, (None, value.state)]
+    keys = [(f"key{at}", key) for at, key in enumerate(value.entries[::2]) if type(key) is Object]
+    given: Children = [(None, arguments[0])] if len(arguments) == 1 else list(enumerate(arguments))
+    return [*value.pairs, *enumerate(value.items), (None, value.state), *given, *keys]

@@ -1,0 +1,23 @@
+import random
+
+import mangled
+import pytest
+
+
+@pytest.mark.parametrize("name", mangled.SEEDS)
+def test_a_file_cut_at_any_length_is_an_error(name):
+    data = mangled.SEEDS[name]
+    assert mangled.scan_bytes(data, "a").ok
+    for length in range(len(data)):
+        assert mangled.scan_bytes(data[:length], "a").status == "error"
+
+
+@pytest.mark.parametrize("name", mangled.SEEDS)
+def test_flipped_bytes_give_a_report(name):
+    dice, statuses = random.Random(0), set()
+    for _ in range(400):
+        data = bytearray(mangled.SEEDS[name])
+        for _ in range(dice.randint(1, 3)):
+            data[dice.randrange(len(data))] = dice.choice([dice.randrange(256), 0, 255, *b"9(),-"])
+        statuses.add(mangled.scan_bytes(data, "a").status)
+    assert {"ok", "error"} <= statuses

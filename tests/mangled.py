@@ -1,0 +1,69 @@
+"""Small valid files to damage, and what must hold for any bytes. The fuzzer in fuzz/ uses them too."""
+
+import contextlib
+import io
+import json
+import pickle
+import struct
+import zipfile
+
+import numpy as np
+from safetensors.numpy import save
+
+import tensorcheck as tc
+
+_TENSOR = (
+    b"\x80\2}X\1\0\0\0wctorch._utils\n_rebuild_tensor_v2\n((X\7\0\0\0storagectorch\nFloatStorage\n"
+    b"X\1\0\0\x000X\3\0\0\0cpuK\4%btQK\0K\2K\2\x86K\2K\1\x86\x89ccollections\nOrderedDict\n)RtRs."
+)
+
+
+def _saved(function, *arguments, **keywords):
+    file = io.BytesIO()
+    function(file, *arguments, **keywords)
+    return file.getvalue()
+
+
+def _checkpoint(file):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("a/data.pkl"), _TENSOR % b"")
+        archive.writestr(zipfile.ZipInfo("a/data/0"), bytes(16))
+
+
+SEEDS = {
+    "npy": _saved(np.save, np.ones((2, 2), [("a", "f4", 2), ("b", "i1")])),
+    "npz": _saved(np.savez_compressed, a=np.ones(3)),
+    "pickle": _saved(np.save, {"a": np.ones(2), "b": np.ones(1, [("x", "f2")]), "c": np.float32(1)}),
+    "safetensors": save({"a": np.ones((2, 2), "f4"), "b": np.ones(2, "i1")}),
+    "checkpoint": _saved(_checkpoint),
+    "older checkpoint": b"".join(
+        [
+            *(pickle.dumps(part, 2) for part in (0x1950A86A20F9469CFC6C, 1001, {})),
+            _TENSOR % b"N",
+            pickle.dumps(["0"], 2),
+            struct.pack("<q16x", 4),
+        ]
+    ),
+    "gguf": struct.pack("<4sIQQQ1sIIQ1sIQIQ6x8x", b"GGUF", 3, 1, 1, 1, b"k", 4, 7, 1, b"w", 1, 2, 0, 0).ljust(
+        104, b"\0"
+    ),
+}
+
+
+def scan_bytes(data, path):
+    """Any bytes give a report in strict JSON, whose errors are worded by us."""
+    with open(path, "wb") as file:
+        file.write(data)
+    report = tc.scan(path)
+    json.dumps(report.to_dict(), allow_nan=False)
+    for error in report.errors:
+        assert not error.message.partition(":")[0].endswith(("Error", "error")), error
+    return report
+
+
+def evaluate_text(text):
+    from tensorcheck.core.conditions import Condition
+
+    for parse in (Condition, lambda text: tc.evaluate(text, {"x": np.ones((2, 2)), "y": np.arange(2)})):
+        with contextlib.suppress(tc.TensorcheckError):
+            parse(text)
