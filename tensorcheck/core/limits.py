@@ -9,6 +9,7 @@ AXES = 32
 NESTING = 100
 PICKLE_BYTES = 256 << 20
 PICKLE_OPCODES = 5_000_000
+PICKLE_OBJECTS = 1_500_000
 VIEW_VALUES, VIEW_REPEATS = 1 << 30, 64  # A view may have either: this many values, or this many times its storage.
 CHUNK_BYTES = 2 << 30
 

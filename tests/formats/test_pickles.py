@@ -78,8 +78,9 @@ def test_cycles_and_shared_branches_end(cli):
         (b"\x8e" + (1 << 60).to_bytes(8, "little"), "truncated"),
         (b"Nr\xff\xff\xff\xff.", "nothing to check"),
         (b"h\x07.", "malformed"),
+        (b"}" * 600_000, "more objects than the limit"),
     ],
-    ids=["deep", "deep key", "huge bytes", "huge memo index", "unknown memo index"],
+    ids=["deep", "deep key", "huge bytes", "huge memo index", "unknown memo index", "many objects"],
 )
 def test_hostile_pickles(cli, data, said):
     archive(b"\x80\2" + data)

@@ -72,7 +72,7 @@ class _Machine:
         self.outer: list[list[Any]] = []  # The stacks below each mark.
         self.memo: dict[int, Any] = {}
         self.persistent: list[Persistent] = []
-        self.held = 0
+        self.held = self.made = 0
         self.text_starts = 0, 0  # Of the last two strings, which a STACK_GLOBAL begins with.
 
     def run(self) -> Pickle:
@@ -112,6 +112,13 @@ class _Machine:
             raise truncated("the pickle", self.region.size + 1, self.region.size)
         return text[:-1].decode("latin-1")
 
+    def make(self, value: Any, weight: int = 1) -> None:
+        """Pushes a new container. An Object takes the memory of three plain ones."""
+        self.made += weight
+        if self.made > limits.PICKLE_OBJECTS:
+            raise ReadError(f"the pickle has more objects than the limit of {limits.PICKLE_OBJECTS:,}")
+        self.stack.append(value)
+
     def push(self, value: Any) -> None:
         self.stack.append(value)
 
@@ -119,8 +126,9 @@ class _Machine:
         return [self.stack.pop() for _ in range(count)][::-1]
 
     def mark(self) -> None:
+        self.make([])
         self.outer.append(self.stack)
-        self.stack = []
+        self.stack = self.stack.pop()
 
     def marked(self) -> list[Any]:
         items, self.stack = self.stack, self.outer.pop()
@@ -144,20 +152,22 @@ class _Machine:
 
     def put(self, index: int) -> None:
         self.memo[index] = self.stack[-1]
+        if len(self.memo) > limits.PICKLE_OBJECTS:
+            self.make(None, len(self.memo))
 
     def get(self, width: int) -> None:
         start = self.stream.tell() - 1
         value = self.memo[self.unsigned(width) if width else int(self.line())]
         if type(value) is str:
             self.text_starts = self.text_starts[1], start
-        self.stack.append(Global(value.name, start) if type(value) is Global else value)
+        self.make(Global(value.name, start)) if type(value) is Global else self.push(value)
 
     def named(self) -> Global:
         start = self.stream.tell() - 1
         return Global(f"{self.line()}.{self.line()}", start)
 
     def call(self, maker: Any, arguments: Any) -> None:
-        self.stack.append(Object(maker, arguments, (getattr(maker, "start", 0), self.stream.tell())))
+        self.make(Object(maker, arguments, (getattr(maker, "start", 0), self.stream.tell())), 3)
 
     def extend(self, items: list[Any]) -> None:
         (self.stack[-1] if type(self.stack[-1]) is list else self.stack[-1].items).extend(items)
@@ -167,7 +177,7 @@ class _Machine:
 
     def refer(self, key: Any) -> None:
         self.persistent.append(Persistent(key))
-        self.stack.append(self.persistent[-1])
+        self.make(self.persistent[-1])
 
     def build(self) -> None:
         state = self.stack.pop()
@@ -209,21 +219,21 @@ _HANDLERS: dict[bytes, Callable[[_Machine], Any]] = {
     b"\x8e": lambda m: m.binary(8),
     b"\x96": lambda m: m.binary(8),  # BYTEARRAY8
     b")": lambda m: m.stack.append(()),
-    b"\x85": lambda m: m.stack.append((m.stack.pop(),)),
-    b"\x86": lambda m: m.push(tuple(m.pop_many(2))),
-    b"\x87": lambda m: m.push(tuple(m.pop_many(3))),
+    b"\x85": lambda m: m.make((m.stack.pop(),)),
+    b"\x86": lambda m: m.make(tuple(m.pop_many(2))),
+    b"\x87": lambda m: m.make(tuple(m.pop_many(3))),
     b"t": lambda m: m.push(tuple(m.marked())),
-    b"]": lambda m: m.stack.append([]),
+    b"]": lambda m: m.make([]),
     b"l": lambda m: m.push(m.marked()),
     b"a": lambda m: m.extend([m.stack.pop()]),
     b"e": lambda m: m.extend(m.marked()),
-    b"}": lambda m: m.stack.append(Object()),
-    b"d": lambda m: m.push(Object(entries=m.marked())),
+    b"}": lambda m: m.make(Object(), 3),
+    b"d": lambda m: m.make(Object(entries=m.marked()), 3),
     b"s": lambda m: m.assign(m.pop_many(2)),
     b"u": lambda m: m.assign(m.marked()),
-    b"\x8f": lambda m: m.stack.append(Object()),  # EMPTY_SET
+    b"\x8f": lambda m: m.make(Object(), 3),  # EMPTY_SET
     b"\x90": lambda m: m.extend(m.marked()),  # ADDITEMS
-    b"\x91": lambda m: m.push(Object(items=m.marked())),  # FROZENSET
+    b"\x91": lambda m: m.make(Object(items=m.marked()), 3),  # FROZENSET
     b"q": lambda m: m.put(m.take(1)[0]),
     b"r": lambda m: m.put(m.unsigned(4)),
     b"p": lambda m: m.put(int(m.line())),
