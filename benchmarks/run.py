@@ -44,7 +44,21 @@ def write(folder, rounds):
     out.unlink()
 
 
-SUITES = {suite.__name__: suite for suite in [scan, write]}
+def diff(folder, rounds):
+    heading("two 1 GiB float32 HDF5 files", "time", "memory", "faster than h5diff", "faster than the allclose script")
+    reference = input_file(folder, "float32-1G.h5")
+    for title, name in {"equal": "float32-1G-same.h5", "all within 1e-4": "float32-1G-near.h5"}.items():
+        pair = input_file(folder, name), reference
+        commands = {
+            "ours": tensorcheck("diff", *pair, "--rtol", "1e-4"),
+            "h5diff": ["h5diff", "--relative=1e-4", *pair],
+            "numpy": peer("numpy_diff", *pair),
+        }
+        ours, h5diff, numpy = race(commands, rounds).values()
+        row(title, *cost(ours), ratio(h5diff, ours), ratio(numpy, ours))
+
+
+SUITES = {suite.__name__: suite for suite in [scan, write, diff]}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -5,6 +5,7 @@ __version__ = "0.1.0"
 # Each name is imported on first use, so that importing this package costs nothing.
 _HOMES = {
     "scan": "api.checks",
+    "diff": "api.checks",
     "check_numerics": "api.checks",
     "clip_by_value": "api.transforms",
     "clip_by_norm": "api.transforms",

@@ -1,4 +1,5 @@
 from tensorcheck.api.checks import check_numerics as check_numerics
+from tensorcheck.api.checks import diff as diff
 from tensorcheck.api.checks import scan as scan
 from tensorcheck.api.gradients import evaluate as evaluate
 from tensorcheck.api.gradients import gradcheck as gradcheck

@@ -1,15 +1,20 @@
 import json
 import os
+from importlib.resources import files
 from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
+from jsonschema import Draft202012Validator
 
 from tensorcheck.cli.main import main
 from tensorcheck.numerics import kernels, twin
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+SCHEMA = Draft202012Validator(json.loads(files("tensorcheck").joinpath("report.schema.json").read_text()))
 
 
 class Outcome(NamedTuple):
@@ -58,8 +63,15 @@ def text(capsys):
 
 @pytest.fixture
 def cli(text):
-    """Runs a command line, for its JSON report."""
-    return lambda *arguments: text(*arguments, "--format", "json")
+    """Runs a command line, for its JSON report, which must fit the schema."""
+
+    def run(*arguments):
+        outcome = text(*arguments, "--format", "json")
+        if outcome.out:
+            SCHEMA.validate(outcome.report)
+        return outcome
+
+    return run
 
 
 @pytest.fixture(params=["baseline", "avx2", "avx512", "numpy"])

@@ -1,16 +1,19 @@
 """Checks that read and change nothing."""
 
+import math
 import os
 from typing import Any
 
 from tensorcheck.core.dtypes import Array
-from tensorcheck.core.errors import NumericsError
+from tensorcheck.core.errors import NumericsError, UsageError
 from tensorcheck.core.report import Report
 from tensorcheck.core.tensor import TensorFile
 from tensorcheck.engine.engine import Engine
 from tensorcheck.formats import memory
+from tensorcheck.formats.stores import open_handles
 from tensorcheck.jobs.inputs import Selection
-from tensorcheck.jobs.scan import Checks, scan_files, scan_paths
+from tensorcheck.jobs.policy import Policy
+from tensorcheck.jobs.scan import scan_files, scan_paths
 
 
 def scan(source: Any) -> Report:
@@ -20,18 +23,39 @@ def scan(source: Any) -> Report:
     """
     several = source if isinstance(source, list | tuple) and source else [source]
     if all(isinstance(item, str | os.PathLike) for item in several):
-        return scan_paths([os.fspath(item) for item in several], Selection(), Checks(), Engine())
-    return scan_files([memory.read_value(source)], Selection(), Checks(), Engine(), Report("scan"))
+        return scan_paths([os.fspath(item) for item in several], Selection(), Policy(), Engine())
+    return scan_files([memory.read_value(source)], Selection(), Policy(), Engine(), Report("scan"))
 
 
 def check_numerics(x: Any, message: str = "") -> Array:
     """Returns `x` as an array. If it holds a NaN or Inf, raises NumericsError with `message` and where."""
     array = memory.as_array(x)
     file = TensorFile(memory.PATH, "memory", tensors=[memory.tensor_of("x", array)])
-    report = scan_files([file], Selection(), Checks(), Engine(), Report("scan"))
+    report = scan_files([file], Selection(), Policy(), Engine(), Report("scan"))
     if not report.ok:
         totals = report.body["totals"]
         kinds = " and ".join(["Inf"] * bool(totals["posinf"] or totals["neginf"]) + ["NaN"] * bool(totals["nan"]))
         found = report.findings[0].message.partition(". ")[0]  # Without the advice on flags.
         raise NumericsError(f"{message + ': ' if message else ''}the tensor holds {kinds}: {found}")
     return array
+
+
+def diff(a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None) -> Report:
+    """Compares `a` with the reference `b`, each a path, an array or a mapping of arrays.
+
+    Values pass if |a - b| <= atol + rtol·|b|. With neither given, they must be equal, or one rounding apart
+    if their float types differ.
+    """
+    from tensorcheck.jobs import diff as comparison
+
+    if not all(value is None or 0 <= value < math.inf for value in (rtol, atol)):
+        raise UsageError("rtol and atol must be finite, and 0 or more")
+    report = Report("diff")
+    with open_handles():
+        first, second = (
+            comparison.open_side(os.fspath(side), Selection(), report)
+            if isinstance(side, str | os.PathLike)
+            else comparison.Side(label, {memory.read_value(side): ""})
+            for label, side in (("a", a), ("b", b))
+        )
+        return comparison.diff_sides(first, second, Selection(), comparison.Settings(rtol, atol), Engine(), report)

@@ -3,6 +3,7 @@
 import click
 
 from tensorcheck.cli import options, pipeline
+from tensorcheck.cli.output import reporting
 from tensorcheck.core.dtypes import DType, parse_dtype
 from tensorcheck.jobs.pipeline.run import Step
 from tensorcheck.jobs.pipeline.steps.cast import Cast
@@ -12,6 +13,7 @@ from tensorcheck.numerics.cast import Overflow
 _DTYPES = options.Parsed("DTYPE[,DTYPE...]", lambda text: list(dict.fromkeys(map(parse_dtype, text.split(",")))))
 
 
+@reporting
 @click.command("cast", short_help="Change dtypes safely, or see what a change would lose.")
 @click.option(
     "--to", "targets", type=_DTYPES, required=True, help="Such as fp16, bf16 or e4m3. A dry run takes several."

@@ -3,11 +3,13 @@
 import click
 
 from tensorcheck.cli import pipeline
+from tensorcheck.cli.output import reporting
 from tensorcheck.jobs.pipeline.run import Step
 from tensorcheck.jobs.pipeline.steps.clip_norm import ClipNorm
 from tensorcheck.jobs.pipeline.steps.clip_value import ClipValue
 
 
+@reporting
 @click.command("clip", short_help="Clip by value, norm, average norm or global norm.")
 @click.option("--value", type=float, nargs=2, metavar="LO HI", help="Clamp each value.")
 @click.option("--norm", type=float, metavar="N", help="Scale each tensor down to this L2 norm.")

@@ -15,6 +15,7 @@ _GUARD = options.Parsed("COND", lambda text: Expression(text, assertion=True))
 
 
 # An expression may start with a minus sign.
+@reporting
 @click.command(
     "eval", short_help="Find the op at which a NaN or Inf is born.", context_settings={"ignore_unknown_options": True}
 )
@@ -27,7 +28,6 @@ _GUARD = options.Parsed("COND", lambda text: Expression(text, assertion=True))
 @arrays.dtype
 @arrays.seed
 @options.assume_dtype
-@reporting
 def command(
     expression: Expression,
     specs: tuple[str, ...],

@@ -17,6 +17,7 @@ from tensorcheck.jobs.gradcheck.check import Options, check
 from tensorcheck.jobs.specs import read_inputs
 
 
+@reporting
 @click.command("gradcheck", short_help="Check gradients against differences, with no tuning.")
 @click.argument("ops", metavar="[OP]...", nargs=-1)
 @click.option("--expr", type=options.Parsed("EXPR", Expression), help="An expression of built-in ops.")
@@ -37,7 +38,6 @@ from tensorcheck.jobs.specs import read_inputs
 )
 @options.assume_dtype
 @click.option("--list", "listing", is_flag=True, help="List the built-in ops.")
-@reporting
 def command(
     ops: tuple[str, ...],
     expr: Expression | None,

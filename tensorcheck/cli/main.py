@@ -13,7 +13,7 @@ import tensorcheck
 from tensorcheck.core import words
 from tensorcheck.core.errors import TensorcheckError, cause_of
 
-COMMANDS = ("scan", "clip", "cast", "run", "eval", "gradcheck")
+COMMANDS = ("scan", "clip", "cast", "run", "eval", "gradcheck", "diff", "timeline")
 COULD_NOT_CHECK, INTERRUPTED = 2, 130
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,6 +15,7 @@ from tensorcheck.core.tensor import ReadOptions
 from tensorcheck.engine.engine import Engine
 from tensorcheck.jobs.inputs import Selection
 from tensorcheck.jobs.nonfinite import Allowance
+from tensorcheck.jobs.policy import Rule
 
 if TYPE_CHECKING:
     from tensorcheck.core.conditions import Condition
@@ -108,4 +109,10 @@ allow = click.option(
     multiple=True,
     help="Accept nan, inf, +inf or -inf in the tensors that match.",
 )
-allow_fill = click.option("--allow-fill", is_flag=True, help="Accept NaN or Inf that is a declared fill value.")
+allow_fill = click.option(
+    "--allow-fill/--no-allow-fill", default=None, help="Accept NaN or Inf that is a declared fill value."
+)
+
+
+def rules_allowing(allowances: Sequence[Allowance]) -> list[Rule]:
+    return [Rule(tensors=[pattern], allow=kinds) for pattern, kinds in allowances]

@@ -1,14 +1,13 @@
 """Prints a command's report, writes further ones, and turns its status into the exit code."""
 
 import contextlib
-import functools
 import os
 import sys
 from typing import Any
 
 import click
 
-from tensorcheck.cli.options import Command, Parsed
+from tensorcheck.cli.options import Parsed
 from tensorcheck.core.errors import TensorcheckError, UsageError, cause_of
 from tensorcheck.core.report import Problem, Report, make_strict
 from tensorcheck.render import OUTPUTS, render
@@ -24,26 +23,34 @@ def _destination(text: str) -> tuple[str, str]:
     return output, path
 
 
-def reporting(command: Command) -> Command:
+_FLAGS = [
+    click.Option(["--format", "output"], type=click.Choice(OUTPUTS), default="text", help="What to print."),
+    click.Option(
+        ["--report", "further"],
+        type=Parsed("FORMAT:PATH", _destination),
+        multiple=True,
+        help="Also write a report to a file.",
+    ),
+    click.Option(["--top"], type=click.IntRange(0), default=20, metavar="N", help="Rows to show: 20, or 0 for all."),
+    click.Option(["--strict/--no-strict"], default=None, help="Fail on warnings too."),
+    click.Option(["--debug"], is_flag=True, help="Show the traceback of an internal error."),
+]
+
+
+def reporting(command: click.Command) -> click.Command:
     """For a command that returns a Report. If it has a --sort flag, that is the view's."""
 
-    @click.option("--format", "output", type=click.Choice(OUTPUTS), default="text", help="What to print.")
-    @click.option(
-        "--report", "further", type=Parsed("FORMAT:PATH", _destination), multiple=True,
-        help="Also write a report to a file.",
-    )  # fmt: skip
-    @click.option("--top", type=click.IntRange(0), default=20, metavar="N", help="Rows to show: 20, or 0 for all.")
-    @click.option("--strict", is_flag=True, help="Fail on warnings too.")
-    @click.option("--debug", is_flag=True, help="Show the traceback of an internal error.")
-    @functools.wraps(command)
+    make_report = command.callback
+    assert make_report is not None
+
     def run(output: str, further: list[tuple[str, str]], top: int, debug: bool, **values: Any) -> int:
         options, strict = ViewOptions(top, values.pop("sort", None)), values.pop("strict")
         try:
-            report = command(**values)
+            report = make_report(**values)
         except TensorcheckError as error:
             if debug or (output == "text" and not further):
                 raise
-            report = Report(click.get_current_context().command.name or "", errors=[Problem(None, None, str(error))])
+            report = Report(command.name or "", errors=[Problem(None, None, str(error))])
         if strict:
             make_strict(report)
         for kind, path in further:
@@ -51,7 +58,9 @@ def reporting(command: Command) -> Command:
         _print(output, report, options)
         return EXIT_CODES[report.status]
 
-    return run
+    command.callback = run
+    command.params += _FLAGS
+    return command
 
 
 def is_strict() -> bool:

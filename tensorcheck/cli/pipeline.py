@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from tensorcheck.cli import options
-from tensorcheck.cli.output import is_strict, reporting
+from tensorcheck.cli.output import is_strict
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.report import Report
 from tensorcheck.jobs.pipeline.job import run_pipeline
@@ -57,7 +57,7 @@ def pipeline_command(steps_of: options.Command) -> options.Command:
     )
     @options.setting(
         "settings",
-        lambda allow, allow_fill, everything, message: Settings(allow, allow_fill, everything, message=message),
+        lambda allow, allow_fill, everything, message: Settings(allow, bool(allow_fill), everything, message=message),
         click.option("--all", "everything", is_flag=True, help="Also change optimizer state and, in a cast, integers."),
         options.allow,
         options.allow_fill,
@@ -65,7 +65,6 @@ def pipeline_command(steps_of: options.Command) -> options.Command:
     )
     @options.selection
     @options.engine
-    @reporting
     @functools.wraps(steps_of)
     def command(
         paths: Any, selection: Any, destination: Destination, settings: Settings, engine: Any, **own: Any

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from tensorcheck.cli import options, pipeline
+from tensorcheck.cli.output import reporting
 from tensorcheck.jobs.pipeline.run import Step
 from tensorcheck.jobs.pipeline.steps.cast import Cast
 from tensorcheck.jobs.pipeline.steps.checks import Assert, CheckNumerics, Print
@@ -52,6 +53,7 @@ def _step_flags(function: options.Command) -> options.Command:
     return function
 
 
+@reporting
 @click.command("run", cls=_InOrder, short_help="Check, clip and cast in one streaming pipeline.")
 @_step_flags
 @click.option("--check-each", is_flag=True, help="Check for NaN and Inf after every step.")

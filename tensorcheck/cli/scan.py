@@ -6,30 +6,65 @@ import click
 
 from tensorcheck.cli import options
 from tensorcheck.cli.output import reporting
-from tensorcheck.core.report import Report
+from tensorcheck.core.report import Report, make_strict
 from tensorcheck.engine.engine import Engine
 from tensorcheck.jobs.inputs import Selection
-from tensorcheck.jobs.scan import Checks, scan_paths
+from tensorcheck.jobs.policy import FILE_NAME, FORBIDDABLE, Policy, Rule, find_policy_file, read_policy
+from tensorcheck.jobs.scan import scan_paths
 from tensorcheck.render.views.tensors import SORT_KEYS
 
 
+def _policy(
+    config: str | None,
+    no_config: bool,
+    conditions: Any,
+    max_global_norm: Any,
+    allow: Any,
+    allow_fill: Any,
+    fixed_mask: Any,
+    forbid: Any,
+) -> Policy:
+    """Flags replace the file's settings, and add to its rules."""
+    if config and no_config:
+        raise click.UsageError("pass --config or --no-config, not both")
+    path = None if no_config else config or find_policy_file()
+    policy = read_policy(path) if path else Policy()
+    rules = [
+        *policy.rules,
+        *[Rule(conditions=conditions, forbid=forbid)][: bool(conditions or forbid)],
+        *options.rules_allowing(allow),
+        *(Rule(tensors=[pattern], fixed_mask=True, label=f"--fixed-mask {pattern}") for pattern in fixed_mask),
+    ]
+    given = {"max_global_norm": max_global_norm, "allow_fill": allow_fill}
+    return policy._replace(rules=rules, **{name: value for name, value in given.items() if value is not None})
+
+
+@reporting
 @click.command("scan", short_help="Find NaN and Inf, and report norms and other statistics.")
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False))
-@click.option(
-    "--assert",
-    "conditions",
-    type=options.CONDITION,
-    multiple=True,
-    help="Fail unless it holds for every tensor.",
+@click.argument("paths", metavar="PATH...", nargs=-1, type=click.Path(readable=False))
+@options.setting(
+    "policy",
+    _policy,
+    click.option(
+        "--assert", "conditions", type=options.CONDITION, multiple=True, help="Fail unless it holds for every tensor."
+    ),
+    click.option("--max-global-norm", type=options.TOLERANCE, help="Fail if the global norm is larger."),
+    click.option("--forbid", type=click.Choice(FORBIDDABLE), multiple=True, help="Fail on zeros in float tensors."),
+    options.allow,
+    options.allow_fill,
+    click.option(
+        "--fixed-mask", metavar="GLOB", multiple=True, help="Accept NaN that stands at every index of the first axis."
+    ),
+    click.option(
+        "--config", type=click.Path(readable=False), help=f"The policy. By default the nearest {FILE_NAME} upwards."
+    ),
+    click.option("--no-config", is_flag=True, help=f"Ignore {FILE_NAME}."),
 )
-@options.allow
-@options.allow_fill
 @click.option("--detail", is_flag=True, help="Draw each tensor's magnitudes against the float16 and fp8 ranges.")
 @click.option("--sort", type=click.Choice(list(SORT_KEYS)), metavar="KEY", help=f"One of {', '.join(SORT_KEYS)}.")
 @options.selection
 @options.engine
-@reporting
-def command(paths: tuple[str, ...], selection: Selection, engine: Engine, **checks: Any) -> Report:
+def command(paths: tuple[str, ...], policy: Policy, detail: bool, selection: Selection, engine: Engine) -> Report:
     """Find NaN and Inf in files, folders and shard indexes, and report each tensor's statistics.
 
     \b
@@ -37,4 +72,17 @@ def command(paths: tuple[str, ...], selection: Selection, engine: Engine, **chec
       tensorcheck scan model.safetensors
       tensorcheck scan checkpoints/ --assert 'absmax < 65504' --allow '*.mask:-inf'
     """
-    return scan_paths(paths, selection, Checks(**checks), engine)
+    if paths:
+        policy = policy._replace(paths=())
+    elif not policy.paths:
+        raise click.UsageError(f"name a PATH, or list `paths` in {policy.source or FILE_NAME}")
+    selection = Selection(
+        selection.include or policy.include,
+        selection.exclude or policy.exclude,
+        selection.exclude_files or policy.exclude_files,
+        selection.read._replace(assume_dtype=selection.read.assume_dtype or policy.assume_dtype),
+    )
+    report = scan_paths(paths or policy.paths, selection, policy, engine, detail=detail)
+    if policy.strict and click.get_current_context().params["strict"] is None:
+        make_strict(report)
+    return report

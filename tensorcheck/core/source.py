@@ -58,6 +58,10 @@ class Fetcher:
         if self._spare:
             self._spare.expect(None)
 
+    def reach(self, extent: Extent | None) -> None:
+        """Allows reading ahead within `extent`, and keeps what was read."""
+        self._expected = extent
+
     @property
     def spare(self) -> "Fetcher":
         """A second buffer, for work that holds two blocks at once."""

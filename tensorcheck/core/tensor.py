@@ -59,6 +59,8 @@ class TensorFile:
     skipped: list[Skipped] = field(default_factory=list)  # Members that are not numbers.
     problems: list[Problem] = field(default_factory=list)  # Members that cannot be read.
     warnings: list[Finding] = field(default_factory=list)
+    # By the prefix of an optimizer's names: each of its groups' parameter numbers, with their names if it saved them.
+    optimizers: dict[str, list[dict[int, str | None]]] = field(default_factory=dict)
     origin: Any = None  # What the format's writer needs to know.
 
     def skip(self, name: str, reason: str) -> None:

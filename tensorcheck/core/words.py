@@ -36,7 +36,7 @@ def percent(part: float, whole: float) -> str:
     return "<0.01%" if 0 < share < 0.01 else f"{share:.3g}%"
 
 
-def shape(lengths: Sequence[int]) -> str:
+def shape(lengths: Sequence[int | str]) -> str:
     return "×".join(map(str, lengths)) or "scalar"
 
 

@@ -82,11 +82,7 @@ def open_paths(paths: Sequence[str], selection: Selection, report: Report) -> Op
 def select(files: Sequence[TensorFile], selection: Selection, report: Report) -> list[Selected]:
     """Also reports what cannot be read, and that there is nothing to check."""
     selected = [each for file in files for each in _select_in(file, selection)]
-    for file in files:
-        report.errors += [p for p in file.problems if p.tensor is None or selection.may_reach(p.tensor)]
-        report.findings += [w for w in file.warnings if w.tensor is None or selection.selects(w.tensor)]
-        if not file.tensors and not file.problems:
-            report.notes.append(f"{file.path} holds no tensors")
+    report_unreadable(files, selection, report)
     names = [tensor.name for file in files for tensor in file.tensors]
     for pattern in selection.include:
         if not report.errors and not any(globs.matches(name, pattern) for name in names):
@@ -98,6 +94,14 @@ def select(files: Sequence[TensorFile], selection: Selection, report: Report) ->
         cause = "every tensor is excluded" if names else "there are no tensors of numbers"
         report.errors.append(Problem(files[0].path if len(files) == 1 else None, None, f"nothing to check: {cause}"))
     return selected
+
+
+def report_unreadable(files: Sequence[TensorFile], selection: Selection, report: Report) -> None:
+    for file in files:
+        report.errors += [p for p in file.problems if p.tensor is None or selection.may_reach(p.tensor)]
+        report.findings += [w for w in file.warnings if w.tensor is None or selection.selects(w.tensor)]
+        if not file.tensors and not file.problems:
+            report.notes.append(f"{file.path} holds no tensors")
 
 
 def _select_in(file: TensorFile, selection: Selection) -> Iterator[Selected]:

@@ -1,7 +1,7 @@
 """Where marked values lie in a tensor, and the pattern that they form."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,29 @@ class Location(NamedTuple):
     where: str  # Completes "3 NaN …".
 
 
+def index_in(box: Box, position: int | np.integer[Any]) -> Shape:
+    """The tensor's index of a position, counted in C order, within a block."""
+    inside = np.unravel_index(position, boxes.shape_of(box))
+    return tuple(int(at) + side.start for at, side in zip(inside, box, strict=True))
+
+
+class Marks(NamedTuple):
+    """How many values are marked, and where the first is."""
+
+    total: int = 0
+    first: Shape | None = None
+
+    @staticmethod
+    def of(mask: Array | None, box: Box) -> "Marks":
+        if mask is None or not (total := int(np.count_nonzero(mask))):
+            return Marks()
+        return Marks(total, index_in(box, mask.argmax()) if mask.shape == boxes.shape_of(box) else boxes.origin(box))
+
+    def merge(self, other: "Marks") -> "Marks":
+        firsts = [marks.first for marks in (self, other) if marks.first is not None]
+        return Marks(self.total + other.total, min(firsts, default=None))
+
+
 class Pattern:
     """Collects, for each axis, the indices at which a value is marked."""
 
@@ -33,8 +56,7 @@ class Pattern:
     def add(self, marked: Array, box: Box) -> None:
         if not marked.any():
             return
-        inside = np.unravel_index(np.argmax(marked), marked.shape)
-        first = tuple(int(at) + side.start for at, side in zip(inside, box, strict=True))
+        first = index_in(box, marked.argmax())
         self.first = min(first, self.first or first)
         if self.runs is None:
             return

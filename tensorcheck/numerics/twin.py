@@ -108,3 +108,32 @@ def unshuffle(planes: Array, out: Array, size: int) -> None:
     """Undoes HDF5's shuffle filter, on bytes."""
     for byte, plane in enumerate(planes.reshape(size, -1)):
         out[byte::size] = plane
+
+
+def gaps_between(a: Array, b: Array) -> Array:
+    """|a - b|, which neither wraps nor loses a difference of 1 between large integers."""
+    if (common := np.result_type(a, b)).kind in "iub":
+        high, low = (each.astype(common).astype(np.uint64) for each in (np.maximum(a, b), np.minimum(a, b)))
+        return np.asarray((high - low).astype(np.float64))
+    has_long_integers = any(each.dtype.kind in "iu" and each.itemsize == 8 for each in (a, b))
+    return np.asarray(
+        np.abs(np.subtract(a, b, dtype=np.result_type(common, np.longdouble if has_long_integers else float)))
+    )
+
+
+@np.errstate(all="ignore")
+def compare(a: Array, b: Array, tolerance: tuple[float, float, float, float]) -> tuple[int, int, int, int, float]:
+    """For finite values: how many differ by too much, and where the first is. Where the largest absolute and
+    relative differences are. The sum of the squared differences. Unlike the C kernel, it takes any type."""
+    rtol, atol, rounding, least_rounding = tolerance
+    gaps = gaps_between(a, b)
+    sizes = np.abs(b.astype(np.result_type(b, gaps)))
+    allowed = atol + rtol * sizes
+    if rounding:
+        parts = [
+            np.minimum(np.abs(part(a)), np.abs(part(b))) for part in (np.real, np.imag)[: 1 + np.iscomplexobj(a + b)]
+        ]
+        binades = [np.where(part == 0, 0, np.ldexp(0.5, np.frexp(part)[1])) for part in parts]
+        allowed = allowed + np.hypot.reduce([np.maximum(binade * rounding, least_rounding) for binade in binades])
+    over, ratios = gaps > allowed, gaps / np.where(gaps == 0, 1, sizes)
+    return int(over.sum()), int(over.argmax()), int(gaps.argmax()), int(ratios.argmax()), float(np.square(gaps).sum())

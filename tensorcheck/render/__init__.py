@@ -5,7 +5,7 @@ from importlib import import_module
 from tensorcheck.core.report import Report
 from tensorcheck.render.page import ViewOptions
 
-OUTPUTS = ("text", "json")
+OUTPUTS = ("text", "json", "junit", "github", "markdown")
 
 
 def render(output: str, report: Report, options: ViewOptions) -> str:

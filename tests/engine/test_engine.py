@@ -11,7 +11,8 @@ from tensorcheck.core.tensor import ReadOptions
 from tensorcheck.engine.engine import Engine
 from tensorcheck.formats.table import open_file
 from tensorcheck.jobs.inputs import Selection
-from tensorcheck.jobs.scan import Checks, scan_files
+from tensorcheck.jobs.policy import Policy
+from tensorcheck.jobs.scan import scan_files
 
 
 def test_results_do_not_depend_on_the_threads(cli):
@@ -27,7 +28,7 @@ def test_a_file_that_shrinks_is_an_error():
     np.save("a.npy", np.ones(3_000_000))
     file = open_file("a.npy", ReadOptions())
     os.truncate("a.npy", 5_000_000)
-    report = scan_files([file], Selection(), Checks(), Engine(2), Report("scan"))
+    report = scan_files([file], Selection(), Policy(), Engine(2), Report("scan"))
     assert [error.message[:16] for error in report.errors] == ["the file changed"]
 
 

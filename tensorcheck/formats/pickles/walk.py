@@ -82,6 +82,10 @@ class Walk:
     def _nodes(self, parent: Node, children: Children) -> Iterator[Node]:
         is_optimizer = {"state", "param_groups"} <= {key for key, _ in children[:16] if type(key) is str}
         for position, (key, value) in enumerate(children):
+            if is_optimizer and key == "param_groups" and type(value) is list:
+                self.file.optimizers[f"{parent.name}." * bool(parent.name)] = list(
+                    map(_parameter_group, value[:10_000])
+                )
             role = "optimizer" if is_optimizer and key == "state" else parent.role
             if isinstance(value, Indices):
                 value, role = value.value, "index"
@@ -89,6 +93,15 @@ class Walk:
                 part = _label(key, position)
                 name = f"{parent.name}.{part}" if parent.name and part else parent.name or part
                 yield Node(name, value, (*parent.order, position), role)
+
+
+def _parameter_group(group: Any) -> dict[int, str | None]:
+    numbers, names = (group.get(key) if type(group) is Object else None for key in ("params", "param_names"))
+    if type(numbers) is not list or not all(type(number) is int for number in numbers):
+        return {}
+    if type(names) is list and len(names) == len(numbers) and all(type(name) is str for name in names):
+        return dict(zip(numbers, names, strict=True))
+    return dict.fromkeys(numbers)
 
 
 class Indices(NamedTuple):

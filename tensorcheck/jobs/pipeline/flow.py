@@ -18,31 +18,13 @@ from tensorcheck.formats.write.sinks import Sink
 from tensorcheck.jobs.inputs import Selected
 from tensorcheck.jobs.measure import Measured, measure_block
 from tensorcheck.numerics.decode import is_missing
+from tensorcheck.numerics.pattern import Marks
 from tensorcheck.numerics.stats import Stats
 
 T = TypeVar("T")
 
 Probe = Callable[[Array, Box], Any]  # Returns something with a `merge` method.
 Change = Callable[[Array, Box], tuple[Array, Sequence[Array | None]]]  # Also marks values, for each to be counted.
-
-
-class Marks(NamedTuple):
-    """How many values a change marked, and where the first is."""
-
-    total: int = 0
-    first: Shape | None = None
-
-    @staticmethod
-    def of(mask: Array | None, box: Box) -> "Marks":
-        if mask is None or not (total := int(np.count_nonzero(mask))):
-            return Marks()
-        inside = np.unravel_index(np.argmax(mask), mask.shape)
-        return Marks(total, tuple(int(at) + side.start for at, side in zip(inside, box, strict=True)))
-
-    def merge(self, other: "Marks") -> "Marks":
-        return Marks(
-            self.total + other.total, min((m.first for m in (self, other) if m.first is not None), default=None)
-        )
 
 
 class Results(list[Any]):

@@ -6,12 +6,14 @@
 #include "formats.h"
 #include "scan.h"
 #include "convert.h"
+#include "compare.h"
 
 COMPILE(scan, (const char *x, size_t n, const Layout *layout, Scan *out), (x, n, layout, out))
 COMPILE(widen, (const void *x, f32 *out, size_t n, const Layout *layout), (x, out, n, layout))
 COMPILE(narrow, (const u32 *x, void *out, size_t n, const Layout *layout, uint32_t beyond, size_t *overflows),
         (x, out, n, layout, beyond, overflows))
 COMPILE(scale, (const f32 *x, f32 *out, size_t n, double factor), (x, out, n, factor))
+COMPILE(compare, (const f32 *a, const f32 *b, size_t n, const Tolerance *t, Comparison *out), (a, b, n, t, out))
 COMPILE(unshuffle, (const u8 *x, u8 *out, size_t n, int size), (x, out, n, size))
 
 /* On a small block, handing the GIL over would cost more than the work. */
@@ -85,6 +87,17 @@ static PyObject *py_unshuffle(PyObject *self, PyObject *args) {
     return release(&x, &out, fits) ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *py_compare(PyObject *self, PyObject *args) {
+    Py_buffer a, b;
+    Tolerance t;
+    Comparison c = {0};
+    if (!PyArg_ParseTuple(args, "y*y*(dddd)", &a, &b, &t.rtol, &t.atol, &t.rounding, &t.least_rounding)) return NULL;
+    int fits = a.len == b.len;
+    if (fits) RUN(compare, a.len, (a.buf, b.buf, a.len / 4, &t, &c));
+    if (!release(&a, &b, fits)) return NULL;
+    return Py_BuildValue("LLLLd", c.over, c.first_over, c.most_absolute, c.most_relative, c.squares);
+}
+
 /* Names the instruction set in use. An argument caps it, so that tests reach every build on one CPU. */
 static PyObject *py_instruction_set(PyObject *self, PyObject *args) {
     int cap = level;
@@ -95,7 +108,8 @@ static PyObject *py_instruction_set(PyObject *self, PyObject *args) {
 
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    METHOD(scan), METHOD(widen), METHOD(narrow), METHOD(scale), METHOD(unshuffle), METHOD(instruction_set), {NULL},
+    METHOD(scan), METHOD(widen), METHOD(narrow), METHOD(scale), METHOD(unshuffle), METHOD(compare),
+    METHOD(instruction_set), {NULL},
 };
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 

@@ -18,6 +18,8 @@ VIEWS = {
     "run": "pipeline",
     "eval": "evaluate",
     "gradcheck": "gradcheck",
+    "diff": "diff",
+    "timeline": "timeline",
 }
 
 _VERDICTS = {
@@ -46,13 +48,15 @@ def headline(report: Report) -> str:
 
 def page_of(report: Report, options: ViewOptions) -> Page:
     view = import_module(f"{__name__}.{VIEWS[report.command]}")
-    findings = sorted(report.findings, key=lambda finding: finding.severity != "error")
+    findings, few = sorted(report.findings, key=lambda finding: finding.severity != "error"), options
+    if report.command == "timeline":  # In the order of the run: the first are the cause, and the rest its spread.
+        findings, few = report.findings, options._replace(top=-(-options.top // 4))
     sections: list[Page] = [
         [
             line(_VERDICTS[report.status], "  ", headline(report)),
             *(view.coverage(report) if report.body else []),
         ],
-        _listed(report.errors, "error", options) + _listed(findings, "finding", options),
+        _listed(report.errors, "error", options) + _listed(findings, "finding", few),
         view.details(report, options) if report.body else [],
         [dim(note) for note in first(report.notes, options)] + more(report.notes, "note", options),
     ]

@@ -23,8 +23,9 @@ def summary(report: Report) -> str:
 def coverage(report: Report) -> Page:
     totals = report.body["totals"]
     files = [file for file in report.body["files"] if file["tensors"]]
+    policy: Page = [dim(f"Policy: {report.body['config']}")] if report.body.get("config") else []
     if not files:
-        return []
+        return policy
     values = words.count(totals["elements"] - totals["unwritten"], "value")
     place = files[0]["path"] if len(files) == 1 else words.count(len(files), "file")
     finite = " of the finite values" if totals["nan"] or totals["posinf"] or totals["neginf"] else ""
@@ -33,6 +34,7 @@ def coverage(report: Report) -> Page:
             f"Checked {words.count(totals['tensors'], 'tensor')}, {values} ({words.size(totals['bytes'])}), in {place}"
         ),
         dim(f"Global norm{finite}: {words.number(totals['global_norm'], 6)}"),
+        *policy,
     ]
 
 

@@ -109,7 +109,7 @@ def remarks(report: Report) -> Page:
 
 def glimpse(entry: Entry) -> Page:
     """A tensor's first values, and its statistics."""
-    values = ", ".join(map(_value, entry["values"])) + ", …" * (len(entry["values"]) < entry["elements"])
+    values = ", ".join(map(value_text, entry["values"])) + ", …" * (len(entry["values"]) < entry["elements"])
     figures = [f"{field} {words.number(entry[field])}" for field in ("min", "max", "mean", "std", "l2")]
     figures += [f"{field} {entry[field]:,}" for field in ("nan", "posinf", "neginf") if entry[field]]
     return [
@@ -119,7 +119,7 @@ def glimpse(entry: Entry) -> Page:
     ]
 
 
-def _value(value: Any) -> str:
+def value_text(value: Any, digits: int = 4) -> str:
     if isinstance(value, dict):
-        return f"{words.number(value['real'])}+{words.number(value['imag'])}j".replace("+-", "-")
-    return words.number(value)
+        return f"{words.number(value['real'], digits)}+{words.number(value['imag'], digits)}j".replace("+-", "-")
+    return words.number(value, digits)

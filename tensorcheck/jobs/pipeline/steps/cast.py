@@ -10,9 +10,10 @@ from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.report import Entry
 from tensorcheck.jobs import nonfinite
-from tensorcheck.jobs.pipeline.flow import Flow, Marks
+from tensorcheck.jobs.pipeline.flow import Flow
 from tensorcheck.jobs.pipeline.run import Run, Step
 from tensorcheck.numerics.cast import Overflow, cast
+from tensorcheck.numerics.pattern import Marks
 from tensorcheck.numerics.stats import Stats
 
 

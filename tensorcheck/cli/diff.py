@@ -1,0 +1,34 @@
+"""tensorcheck diff"""
+
+from typing import Any
+
+import click
+
+from tensorcheck.cli import options
+from tensorcheck.cli.output import reporting
+from tensorcheck.core.report import Report
+from tensorcheck.engine.engine import Engine
+from tensorcheck.jobs.diff import Settings, diff_paths
+from tensorcheck.jobs.inputs import Selection
+
+
+@reporting
+@click.command("diff", short_help="Compare two files or folders, across formats and dtypes.")
+@click.argument("a", type=click.Path(readable=False))
+@click.argument("b", type=click.Path(readable=False))
+@click.option("--rtol", type=options.TOLERANCE, help="Accept |a - b| <= atol + rtol·|b|.")
+@click.option("--atol", type=options.TOLERANCE, help="See --rtol.")
+@click.option(
+    "--strip-prefix", "prefixes", metavar="TEXT", multiple=True, help="Remove it from the names on both sides."
+)
+@options.selection
+@options.engine
+def command(a: str, b: str, selection: Selection, engine: Engine, **settings: Any) -> Report:
+    """Compare A with the reference B. By default exactly, or within one rounding between different float types.
+
+    \b
+    Examples:
+      tensorcheck diff model-fp16/ model/
+      tensorcheck diff new.pt old.safetensors --strip-prefix module. --rtol 1e-5
+    """
+    return diff_paths(a, b, selection, Settings(**settings), engine)

@@ -1,0 +1,1 @@
+"""Follows every tensor through a run's checkpoints."""

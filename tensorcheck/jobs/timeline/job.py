@@ -1,0 +1,230 @@
+"""Answers "my run went NaN: when, where, and which checkpoint is safe?"."""
+
+import re
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from tensorcheck.core import boxes, words
+from tensorcheck.core.dtypes import Array, DType
+from tensorcheck.core.report import Entry, Finding, Report
+from tensorcheck.core.source import Fetcher
+from tensorcheck.core.tensor import Tensor, TensorFile
+from tensorcheck.engine.engine import Engine, Failure
+from tensorcheck.formats.stores import open_handles
+from tensorcheck.jobs.inputs import Selection, open_paths
+from tensorcheck.jobs.measure import locate, read_block
+from tensorcheck.jobs.policy import Policy
+from tensorcheck.jobs.scan import scan_files
+from tensorcheck.jobs.timeline.order import checkpoints, step_of
+from tensorcheck.jobs.timeline.slots import Owner, owners
+from tensorcheck.numerics.decode import decode
+
+JUMP, JUMP_OF_SQUARES = 100, 1000
+_SQUARES = re.compile(r"_sq$|square|velocity|\bnu\b|\bsum$")
+_JUMPS_LOCATED = 3
+
+
+@dataclass
+class Series:
+    """One tensor's figures, by the checkpoint's position."""
+
+    role: str
+    owner: Owner | None = None
+    figures: dict[int, tuple[float, float, int]] = field(default_factory=dict)  # absmax, l2, and NaN or Inf that fail.
+    peak: tuple[float, float] = (0, 0)
+    nonzero: int = 0  # In how many checkpoints so far.
+    flagged: bool = False
+
+
+def timeline(paths: Sequence[str], selection: Selection, policy: Policy, engine: Engine) -> Report:
+    report = Report("timeline")
+    run = _Run(report, engine)
+    for path in checkpoints(paths, selection.exclude_files, report):
+        with open_handles():
+            scan = Report("scan")
+            opened = open_paths([path], selection, scan)
+            scan_files(opened.files, selection, policy, engine, scan)
+            run.add(
+                path, dict(zip(opened.files, (located.relative for located in opened.inputs.files), strict=True)), scan
+            )
+    report.body = run.summary()
+    return report
+
+
+def _kind(name: str, role: str) -> str:
+    """Tensors of one kind have values of about one size."""
+    return name.rpartition(".")[2] if role == "optimizer" else role
+
+
+class _Run:
+    def __init__(self, report: Report, engine: Engine) -> None:
+        self.report, self.engine = report, engine
+        self.series: dict[str, Series] = {}
+        self.checkpoints: list[Entry] = []
+        self.last_clean: str | None = None
+        self.first_warning: Finding | None = None
+        self.first_nonfinite: Finding | None = None
+        self.odd_numbers: set[str | None] = set()
+
+    def add(self, path: str, files: Mapping[TensorFile, str], scan: Report) -> None:
+        self.report.errors += [error._replace(file=error.file or path) for error in scan.errors]
+        self.report.notes += [
+            note for note in scan.notes if note not in self.report.notes and "holds no tensors" not in note
+        ]
+        failures = {(f.file, f.tensor): f for f in scan.findings if f.severity == "error"}
+        typical, slots, new, jumps, spread = self._typical_sizes(), owners(list(files)), [], [], 0
+        for key, file, tensor, entry in _followed(files, scan):
+            series = self.series.setdefault(key, Series(tensor.role))
+            series.owner = series.owner or slots.get(tensor.name)
+            failure = failures.get((file.path, tensor.name))
+            if failure and not any(bad for _, _, bad in series.figures.values()):
+                new.append(failure._replace(message=failure.message + _belonging(series)))
+            now = float(entry["absmax"] or 0), float(entry["l2"])
+            if not failure and (ratio := _jump(key, series, now, typical)):
+                jumps.append((ratio, file, tensor, series, series.peak, now))
+            spread += bool(failure)
+            bad = max(entry["nan"] + entry["posinf"] + entry["neginf"], 1) if failure else 0
+            series.figures[len(self.checkpoints)] = (*now, bad)
+            series.peak, series.nonzero = (
+                (max(series.peak[0], now[0]), max(series.peak[1], now[1])),
+                series.nonzero + bool(now[0]),
+            )
+        jumps.sort(key=lambda jump: -jump[0])
+        signs = [self._describe_jump(*jump, closely=rank < _JUMPS_LOCATED) for rank, jump in enumerate(jumps)]
+        numbers = self._new_odd_numbers(scan)
+        if not self.first_nonfinite:
+            self.report.findings += signs
+            self.first_warning = self.first_warning or next(iter(signs + numbers), None)
+        self.report.findings += (
+            new + numbers + [f for f in scan.findings if f.severity == "warning" and f.rule != "python-float"]
+        )
+        self.first_nonfinite = self.first_nonfinite or next(iter(new), None)
+        if not (self.first_warning or self.first_nonfinite or scan.errors):
+            self.last_clean = path
+        status = (
+            "unreadable"
+            if scan.errors
+            else "nonfinite"
+            if spread
+            else "warning"
+            if signs or numbers or self.first_warning
+            else "clean"
+        )
+        totals = scan.body["totals"]
+        self.checkpoints.append(
+            {
+                "path": path,
+                "step": step_of(path),
+                "status": status,
+                "tensors": totals["tensors"],
+                "nonfinite_tensors": spread,
+            }
+            | {"nan": totals["nan"], "inf": totals["posinf"] + totals["neginf"], "global_norm": totals["global_norm"]}
+        )
+
+    def _typical_sizes(self) -> dict[str, float]:
+        sizes: dict[str, list[float]] = {}
+        for key, series in self.series.items():
+            sizes.setdefault(_kind(key, series.role), []).append(series.peak[0])
+        return {kind: statistics.median_high(each) for kind, each in sizes.items()}
+
+    def _new_odd_numbers(self, scan: Report) -> list[Finding]:
+        """Python numbers that have gone NaN or Inf. `best = inf` in the first checkpoint is only a start."""
+        odd = [f for f in scan.findings if f.rule == "python-float" and f.tensor not in self.odd_numbers]
+        self.odd_numbers.update(finding.tensor for finding in odd)
+        return [finding for finding in odd if self.checkpoints or finding.message.endswith("NaN")]
+
+    def _describe_jump(
+        self,
+        ratio: float,
+        file: TensorFile,
+        tensor: Tensor,
+        series: Series,
+        before: tuple[float, float],
+        now: tuple[float, float],
+        *,
+        closely: bool,
+    ) -> Finding:
+        series.flagged = True
+        at = int(now[1] * before[0] > 10 * now[0] * before[1])  # The norm, if that is what moved.
+        message = (
+            f"{('absmax', 'the norm')[at]} jumped from {words.number(before[at], 2)} to {words.number(now[at], 2)}"
+        )
+        if closely and not at and tensor.size > 1:
+            (where,) = self.engine.attempt([partial(_where_above, tensor, 10 * before[0])])
+            message += "" if isinstance(where, Failure) else f", {where}"
+        return Finding("jump", "warning", file.path, tensor.name, message + _belonging(series))
+
+    def summary(self) -> Entry:
+        def column(series: Series, at: int) -> list[float | None]:
+            return [series.figures[n][at] if n in series.figures else None for n in range(len(self.checkpoints))]
+
+        firsts = {"first_warning": self.first_warning, "first_nonfinite": self.first_nonfinite}
+        return {
+            "timeline": {
+                "last_clean": self.last_clean,
+                **{key: found and found._asdict() for key, found in firsts.items()},
+            },
+            "checkpoints": self.checkpoints,
+            "series": [
+                {"name": key, "role": series.role, "jumped": series.flagged}
+                | {
+                    "parameter": series.owner and series.owner.parameter,
+                    "inferred": bool(series.owner and series.owner.inferred),
+                }
+                | {"absmax": column(series, 0), "l2": column(series, 1), "nonfinite": column(series, 2)}
+                for key, series in self.series.items()
+            ],
+        }
+
+
+def _followed(files: Mapping[TensorFile, str], scan: Report) -> list[tuple[str, TensorFile, Tensor, Entry]]:
+    """The float tensors, each under a key that is the same in every checkpoint."""
+    counts = Counter(tensor.name for file in files for tensor in file.tensors)
+    followed = []
+    for (file, relative), listed in zip(files.items(), scan.body["files"], strict=True):
+        tensors = {tensor.name: tensor for tensor in file.tensors}
+        for entry in listed["tensors"]:
+            if (tensor := tensors[entry["name"]]).dtype.inexact and "same_as" not in entry:
+                named_after_file = len(counts) == 1 and relative.startswith(f"{tensor.name}.")
+                key = (
+                    "tensor"
+                    if named_after_file
+                    else f"{relative}:{tensor.name}"
+                    if counts[tensor.name] > 1
+                    else tensor.name
+                )
+                followed.append((key, file, tensor, entry))
+    return followed
+
+
+def _jump(key: str, series: Series, now: tuple[float, float], typical: Mapping[str, float]) -> float | None:
+    """By how much a tensor has outgrown all its earlier checkpoints, if that is a warning sign."""
+    if series.role not in ("data", "optimizer") or not all(series.peak):
+        return None
+    ratio = max(now[0] / series.peak[0], now[1] / series.peak[1])
+    limit = JUMP_OF_SQUARES if series.role == "optimizer" and _SQUARES.search(key) else JUMP
+    # What has only just left zero may grow at any rate, until it is well beyond the size of its kind.
+    just_started = series.nonzero < 2 and now[0] < limit / 10 * typical[_kind(key, series.role)]
+    return ratio if ratio >= limit and not just_started else None
+
+
+def _belonging(series: Series) -> str:
+    return f" (the state of {series.owner.parameter}{', inferred' * series.owner.inferred})" if series.owner else ""
+
+
+def _mark_above(dtype: DType, limit: float, block: Array) -> Array:
+    return np.asarray(np.abs(decode(block, dtype)) > np.float64(limit))
+
+
+def _where_above(tensor: Tensor, limit: float) -> str:
+    mark, fetcher = partial(_mark_above, tensor.dtype, limit), Fetcher()
+    total = sum(int(mark(read_block(tensor.source, box, fetcher)).sum()) for box in tensor.source.blocks())
+    if total in (0, tensor.size):
+        return "everywhere"
+    return locate(tensor.source, mark, total, boxes.whole(tensor.shape)).location().where

@@ -1,0 +1,41 @@
+"""Finds a run's checkpoints, and puts them in order."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from tensorcheck.core import words
+from tensorcheck.core.report import Report
+from tensorcheck.formats.discover import discover, natural_key
+
+_LAST = re.compile(r"last|latest|final", re.IGNORECASE)
+_SHARD = re.compile(r"-\d+-of-\d+")
+
+
+def _name(path: str) -> str:
+    """Without its extensions, one of which may be .h5."""
+    return re.sub(r"(\.[A-Za-z]\w*)+$", "", os.path.basename(path.partition("?")[0].rstrip("/")))
+
+
+def step_of(path: str) -> int | None:
+    numbers = re.findall(r"(?:step|iter)\D{0,7}(\d+)", _name(path)) or re.findall(
+        r"(?<![\d.])\d+(?![\d.])", _name(path)
+    )
+    return int(numbers[-1]) if numbers else None
+
+
+def checkpoints(paths: Sequence[str], exclude_files: Sequence[str], report: Report) -> list[str]:
+    """One folder stands for the numbered files and folders in it. Names such as last.pt go to the end."""
+    if len(paths) == 1:
+        inputs = discover(paths, exclude_files)
+        found = [*inputs.files, *(second for second, _ in inputs.repeats)]
+        children = {path[: len(path) - len(inner)] + inner.split("/")[0] for path, inner in found if path != paths[0]}
+        children |= {problem.file for problem in inputs.problems if problem.file and os.path.isdir(problem.file)}
+        numbered = {child for child in children if re.search(r"\d", _SHARD.sub("", _name(child)))}
+        if numbered:
+            paths = [*numbered, *(child for child in children - numbered if _LAST.search(_name(child)))]
+            if unplaced := sorted(children.difference(paths)):
+                report.notes.append(f"Not checked, as their names give no place in the run: {words.listing(unplaced)}")
+    return sorted(
+        set(paths), key=lambda path: (step_of(path) is None and bool(_LAST.search(_name(path))), natural_key(path))
+    )

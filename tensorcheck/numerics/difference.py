@@ -1,0 +1,92 @@
+"""How the values of two tensors differ."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorcheck.core.boxes import Box, Shape
+from tensorcheck.core.dtypes import Array, DType, from_numpy
+from tensorcheck.core.wide import Norm
+from tensorcheck.numerics import kernels, twin
+from tensorcheck.numerics.decode import decode, flat, to_json
+from tensorcheck.numerics.pattern import Marks, index_in
+from tensorcheck.numerics.stats import measure
+
+
+class Tolerance(NamedTuple):
+    """|a - b| <= atol + rtol·|b|, or else half a step of a type with the given half epsilon and half subnormal."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+    rounding: float = 0.0
+    least_rounding: float = 0.0
+
+    @staticmethod
+    def default(a: DType, b: DType) -> "Tolerance":
+        """Exact, but for one rounding between different float types."""
+        if a.part is b.part or not (a.inexact and b.inexact):
+            return Tolerance()
+        return Tolerance(0, 0, max(a.epsilon, b.epsilon) / 2, max(a.smallest, b.smallest) / 2)
+
+
+class Worst(NamedTuple):
+    error: float = 0.0
+    at: Shape | None = None
+    a: Any = None
+    b: Any = None
+
+    def merge(self, other: "Worst") -> "Worst":
+        return min(self, other, key=lambda worst: (-worst.error, worst.at or ()))
+
+
+class Difference(NamedTuple):
+    over: Marks = Marks()  # Finite on both sides, and too far apart.
+    unmatched: Marks = Marks()  # NaN or Inf on one side, and something else on the other.
+    shared: int = 0  # The same NaN or Inf on both sides.
+    absolute: Worst = Worst()
+    relative: Worst = Worst()
+    error: Norm = Norm()
+    reference: Norm = Norm()
+
+    def merge(self, other: "Difference") -> "Difference":
+        pairs: Any = zip(self, other, strict=True)
+        return Difference(*(mine + theirs if type(mine) is int else mine.merge(theirs) for mine, theirs in pairs))
+
+
+@np.errstate(all="ignore")
+def difference(types: tuple[DType, DType], tolerance: Tolerance, pair: tuple[Array, Array], box: Box) -> Difference:
+    blocks = flat(pair[0]), flat(pair[1])
+    reference = measure(blocks[1], types[1])
+    if types[0] is types[1] and _same_bytes(*blocks):
+        return Difference(shared=reference.nonfinite, reference=reference.norm)
+    a, b = map(decode, blocks, types)
+    unmatched, shared = Marks(), 0
+    if reference.nonfinite or measure(blocks[0], types[0]).nonfinite:
+        bad = ~(np.isfinite(a) & np.isfinite(b))
+        same = bad & ((a == b) | (np.isnan(a) & np.isnan(b)))
+        unmatched, shared = Marks.of((bad & ~same).reshape(pair[0].shape), box), int(same.sum())
+        a, b = (np.where(bad, each.dtype.type(0), each) for each in (a, b))
+    single = a.dtype == b.dtype == np.float32
+    over, first, *worst, squares = (kernels.active if single else twin).compare(a, b, tolerance)
+    error = Norm(squares)
+    if not single and not 1e-200 < squares < 1e200:
+        gaps = twin.gaps_between(a, b)
+        error = measure(gaps, from_numpy(gaps.dtype)).norm  # type: ignore[arg-type]
+
+    def at(position: int, *, relative: bool) -> Worst:
+        x, y = a[position : position + 1], b[position : position + 1]
+        gap, size = float(twin.gaps_between(x, y)[0]), float(np.abs(y.astype(np.result_type(y, float)))[0])
+        found = gap if not relative else gap / size if size else math.inf
+        return Worst(found, index_in(box, position), to_json(x)[0], to_json(y)[0]) if gap else Worst()
+
+    marks = Marks(over, index_in(box, first) if over else None)
+    return Difference(
+        marks, unmatched, shared, at(worst[0], relative=False), at(worst[1], relative=True), error, reference.norm
+    )
+
+
+def _same_bytes(a: Array, b: Array) -> bool:
+    word = np.uint8 if a.nbytes % 8 else np.uint64
+    first, second = a.view(np.uint8).view(word), b.view(np.uint8).view(word)
+    return bool((first[:64] == second[:64]).all() and (first == second).all())

@@ -1,0 +1,29 @@
+"""GitHub's workflow commands. It shows ten annotations of each severity, so there is one for each file."""
+
+from tensorcheck.core.report import Finding, Problem, Report
+from tensorcheck.render import text
+from tensorcheck.render.page import ViewOptions, inert
+from tensorcheck.render.views import first
+
+
+def _data(words: str) -> str:
+    return words.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+
+
+def _property(words: str) -> str:
+    return _data(inert(words)).replace(":", "%3A").replace(",", "%2C")
+
+
+def render(report: Report, options: ViewOptions) -> str:
+    groups: dict[tuple[str, str | None], list[str]] = {}
+    items: list[Finding | Problem] = [*report.errors, *report.findings]
+    for item in items:
+        message = f"{item.tensor}: {item.message}" if item.tensor else item.message
+        groups.setdefault((getattr(item, "severity", "error"), item.file), []).append(inert(message))
+    commands = []
+    for (severity, file), messages in groups.items():
+        shown = list(first(messages, options))
+        shown += [f"and {len(messages) - len(shown):,} more"] if len(shown) < len(messages) else []
+        place = f"file={_property(file)}," if file else ""
+        commands.append(f"::{severity} {place}title=tensorcheck {report.command}::" + _data("\n".join(shown)) + "\n")
+    return "".join(commands) + text.render(report, options)  # The log gets the usual report.

@@ -1,0 +1,122 @@
+"""How a run's checkpoints are shown."""
+
+import math
+from collections.abc import Sequence
+
+from tensorcheck.core import words
+from tensorcheck.core.report import Entry, Report
+from tensorcheck.render.page import BLANK, Column, Page, Span, Table, ViewOptions, dim, line, row
+from tensorcheck.render.views import first, more, tensors
+
+_BARS = "▁▂▃▄▅▆▇█"
+_WIDEST = 30
+_STYLES = {"clean": "green", "warning": "yellow", "nonfinite": "bold red", "unreadable": "bold red"}
+
+
+def summary(report: Report) -> str:
+    found, count = report.body["timeline"], words.count(len(report.body["checkpoints"]), "checkpoint")
+    if not (found["first_warning"] or found["first_nonfinite"]):
+        return f"no NaN, Inf or jump in {'the rest' if report.errors else count}"
+    trouble = "the run went non-finite" if found["first_nonfinite"] else "the run shows a warning sign"
+    return f"{trouble}; " + (
+        f"resume from {found['last_clean']}" if found["last_clean"] else "no checkpoint comes before that"
+    )
+
+
+def coverage(report: Report) -> Page:
+    found = report.body["timeline"]
+    labels = {
+        "first_warning": Span("First warning:    ", "yellow"),
+        "first_nonfinite": Span("First NaN or Inf: ", "red"),
+    }
+    followed = words.count(len(report.body["series"]), "tensor")
+    page: Page = [dim(f"Followed {followed} through {words.count(len(report.body['checkpoints']), 'checkpoint')}")]
+    return page + [
+        line(label, f"{found[key]['file']}: ", Span(found[key]["tensor"], "bold"))
+        for key, label in labels.items()
+        if found[key]
+    ]
+
+
+def details(report: Report, options: ViewOptions) -> Page:
+    everything = report.body["checkpoints"]
+    trouble = next((at for at, each in enumerate(everything) if each["status"] != "clean"), len(everything))
+    start = max(0, min(trouble - options.top // 4, len(everything) - options.top)) if options.top else 0
+    names = tensors.short_paths([each["path"].rstrip("/") for each in everything])
+    columns = [
+        Column("checkpoint", left=True),
+        Column("state", left=True),
+        *map(Column, ("bad tensors", "NaN", "Inf", "global norm")),
+    ]
+    rows = [
+        row(
+            names[c["path"].rstrip("/")],
+            Span(c["status"], _STYLES[c["status"]]),
+            *(tensors.count_cell(c[k]) for k in ("nonfinite_tensors", "nan", "inf")),
+            words.number(c["global_norm"]),
+        )
+        for c in first(everything[start:], options)
+    ]
+    page: Page = [Table(columns, rows), *more(everything, "checkpoint", options)]
+    if not (series := most_telling(report.body["series"])):
+        return page
+    few = options._replace(top=-(-options.top // 2))
+    columns = [
+        Column("tensor", left=True),
+        Column("absmax (log)", left=True),
+        Column("first", spare=1),
+        Column("highest"),
+    ]
+    rows = [
+        row(label(each), Span(_sparkline(each), "cyan"), *map(words.number, _ends(each["absmax"])))
+        for each in first(series, few)
+    ]
+    return [
+        *page,
+        BLANK,
+        Table(columns, rows),
+        *more(series, "tensor", few),
+        dim("! is a checkpoint with NaN or Inf in that tensor"),
+    ]
+
+
+def label(series: Entry) -> str:
+    return str(series["name"]) + (
+        f" ({series['parameter']}{', inferred' * series['inferred']})" if series["parameter"] else ""
+    )
+
+
+def _ends(values: Sequence[float | None]) -> tuple[float, float]:
+    nonzero = [value for value in values if value] or [0.0]
+    return nonzero[0], max(nonzero)
+
+
+def most_telling(series: Sequence[Entry]) -> list[Entry]:
+    """Those that went bad first, and then those that grew most."""
+
+    def rank(each: Entry) -> tuple[float, bool, float]:
+        start, top = _ends(each["absmax"])
+        return (
+            next((at for at, bad in enumerate(each["nonfinite"]) if bad), math.inf),
+            not each["jumped"],
+            -top / (start or 1),
+        )
+
+    return sorted((each for each in series if each["role"] != "counter" or any(each["nonfinite"])), key=rank)
+
+
+def _sparkline(series: Entry) -> str:
+    logs = [math.log10(min(value, 1e308)) if value else None for value in series["absmax"]]
+    known = [value for value in logs if value is not None] or [0]
+    low, span, step = min(known), max(max(known) - min(known), 1), -(-len(logs) // _WIDEST)
+    cells = []
+    for start in range(0, len(logs), step):
+        top = max((value for value in logs[start : start + step] if value is not None), default=None)
+        cells.append(
+            "!"
+            if any(series["nonfinite"][start : start + step])
+            else "·"
+            if top is None
+            else _BARS[round((top - low) / span * 7)]
+        )
+    return "".join(cells)
