@@ -1,6 +1,8 @@
 """Times whole processes against each other. It imports no NumPy: a child's peak memory starts at its parent's."""
 
+import contextlib
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -55,6 +57,26 @@ def race(commands, rounds, *, before=lambda: None, failing=()):
         name: Timing(statistics.median(run.seconds for run in each[1:]), max(run.mebibytes for run in each))
         for name, each in runs.items()
     }
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serving(commands, port):
+    processes = [subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) for command in commands]
+    try:
+        for _ in range(300):
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                break
+            time.sleep(0.1)
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
 
 
 def row(*cells):

@@ -5,9 +5,10 @@ Inputs are made in FOLDER once, and kept.
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
-from harness import cost, heading, input_file, peer, race, ratio, row, tensorcheck
+from harness import cost, free_port, heading, input_file, peer, race, ratio, row, serving, tensorcheck
 
 
 def scan(folder, rounds):
@@ -58,7 +59,31 @@ def diff(folder, rounds):
         row(title, *cost(ours), ratio(h5diff, ours), ratio(numpy, ours))
 
 
-SUITES = {suite.__name__: suite for suite in [scan, write, diff]}
+def scale(folder, rounds):
+    heading("case", "time", "memory", "compared with", "ratio")
+    path, port = input_file(folder, "float32-1G-32.safetensors"), free_port()
+    with serving([peer("slow_server", folder, port)], port):
+        url = f"http://127.0.0.1:{port}/{path.name}"
+        ours, plain = race({"ours": tensorcheck("scan", url), "download": peer("download", url)}, rounds).values()
+    row("1 GiB over HTTP, 30 ms a request", *cost(ours), "one plain download, discarded", ratio(ours, plain))
+
+    path, address = input_file(folder, "float32-8G.npy"), f"tcp://127.0.0.1:{(port := free_port())}"
+    dask = [Path(sys.executable).with_name("dask")]
+    worker = [*dask, "worker", address, "--nthreads=1", "--host=127.0.0.1", "--no-dashboard", "--no-nanny"]
+    with serving(
+        [[*dask, "scheduler", "--host=127.0.0.1", f"--port={port}", "--dashboard-address=127.0.0.1:0"], worker, worker],
+        port,
+    ):
+        commands = {"dask": tensorcheck("scan", path, "--scheduler", address), "threads": tensorcheck("scan", path)}
+        ours, threads = race(commands, rounds).values()
+    row("8 GiB on two Dask workers", *cost(ours), "the scan on threads", ratio(ours, threads))
+
+    paths = [input_file(folder, f"float32-{4 * count}K-{count}.safetensors") for count in (200_000, 20_000)]
+    many, few = race({path: tensorcheck("scan", path, "--format=json") for path in paths}, rounds).values()
+    row("200,000 tensors, as JSON", *cost(many), "20,000 tensors", ratio(many, few))
+
+
+SUITES = {suite.__name__: suite for suite in [scan, write, diff, scale]}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -50,12 +50,12 @@ def diff(a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None
 
     if not all(value is None or 0 <= value < math.inf for value in (rtol, atol)):
         raise UsageError("rtol and atol must be finite, and 0 or more")
-    report = Report("diff")
+    report, engine = Report("diff"), Engine()
     with open_handles():
         first, second = (
-            comparison.open_side(os.fspath(side), Selection(), report)
+            comparison.open_side(os.fspath(side), Selection(), engine, report)
             if isinstance(side, str | os.PathLike)
             else comparison.Side(label, {memory.read_value(side): ""})
             for label, side in (("a", a), ("b", b))
         )
-        return comparison.diff_sides(first, second, Selection(), comparison.Settings(rtol, atol), Engine(), report)
+        return comparison.diff_sides(first, second, Selection(), comparison.Settings(rtol, atol), engine, report)

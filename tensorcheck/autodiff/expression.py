@@ -101,7 +101,8 @@ class Expression:
     def _sequence(self, node: ast.expr, items: Sequence[ast.expr]) -> Code:
         """Numbers make an array. Tensors make a list, for ops such as stack."""
         try:
-            array = np.asarray(ast.literal_eval(node)) * 1.0
+            array = np.asarray(ast.literal_eval(node))
+            array = array.astype(complex if array.dtype.kind == "c" else float, casting="same_kind")
         except (ValueError, TypeError, OverflowError):
             parts = [self._tensor(item) for item in items]
             return lambda tape, scope: [part(tape, scope) for part in parts]

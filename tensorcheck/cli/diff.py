@@ -14,8 +14,8 @@ from tensorcheck.jobs.inputs import Selection
 
 @reporting
 @click.command("diff", short_help="Compare two files or folders, across formats and dtypes.")
-@click.argument("a", type=click.Path(readable=False))
-@click.argument("b", type=click.Path(readable=False))
+@click.argument("a", type=options.PATH)
+@click.argument("b", type=options.PATH)
 @click.option("--rtol", type=options.TOLERANCE, help="Accept |a - b| <= atol + rtol·|b|.")
 @click.option("--atol", type=options.TOLERANCE, help="See --rtol.")
 @click.option(

@@ -12,6 +12,7 @@ import click
 import tensorcheck
 from tensorcheck.core import words
 from tensorcheck.core.errors import TensorcheckError, cause_of
+from tensorcheck.core.locations import without_secrets
 
 COMMANDS = ("scan", "clip", "cast", "run", "eval", "gradcheck", "diff", "timeline")
 COULD_NOT_CHECK, INTERRUPTED = 2, 130
@@ -78,7 +79,7 @@ def main(arguments: Sequence[str]) -> int:
         if "--debug" in arguments:
             import traceback
 
-            traceback.print_exc()
+            click.echo(without_secrets(traceback.format_exc()), err=True)
         known = isinstance(error, TensorcheckError | OSError)
         _complain(cause_of(error) if known else f"internal error, which --debug explains: {cause_of(error)}")
     return COULD_NOT_CHECK
@@ -87,7 +88,7 @@ def main(arguments: Sequence[str]) -> int:
 def _complain(message: str) -> None:
     from tensorcheck.render.page import inert
 
-    click.echo(f"tensorcheck: error: {inert(' '.join(message.split()))}", err=True)
+    click.echo(f"tensorcheck: error: {inert(without_secrets(' '.join(message.split())))}", err=True)
 
 
 def run() -> None:

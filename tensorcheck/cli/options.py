@@ -11,6 +11,7 @@ import click
 
 from tensorcheck.core.dtypes import parse_dtype
 from tensorcheck.core.errors import UsageError
+from tensorcheck.core.locations import location
 from tensorcheck.core.tensor import ReadOptions
 from tensorcheck.engine.engine import Engine
 from tensorcheck.jobs.inputs import Selection
@@ -50,6 +51,14 @@ def _tolerance(text: str) -> float:
     raise UsageError(f"'{text}' is not a finite number of 0 or more")
 
 
+class _Location(click.Path):
+    """A path, which the shell completes, or a URL."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return location(value)
+
+
+PATH = _Location()
 DTYPE = Parsed("DTYPE", parse_dtype)
 TOLERANCE = Parsed("NUMBER", _tolerance)
 CONDITION = Parsed("COND", _condition)
@@ -88,18 +97,26 @@ selection = setting(
 )
 
 
-def _engine(threads: int | None) -> Engine:
-    if not sys.stderr.isatty():
-        return Engine(threads)
-    from tensorcheck.cli.progress import ProgressBar
+def _engine(threads: int | None, scheduler: str | None) -> Engine:
+    progress = None
+    if sys.stderr and sys.stderr.isatty():
+        from tensorcheck.cli.progress import ProgressBar
 
-    return Engine(threads, ProgressBar())
+        progress = ProgressBar()
+    if not scheduler:
+        return Engine(threads, progress)
+    from tensorcheck.engine.cluster import ClusterEngine
+
+    cluster = ClusterEngine(scheduler, threads, progress)
+    click.get_current_context().call_on_close(cluster.close)
+    return cluster
 
 
 engine = setting(
     "engine",
     _engine,
     click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="The default is one a core, up to 16."),
+    click.option("--scheduler", metavar="tcp://HOST:8786", help="Read and compute on this Dask cluster."),
 )
 
 force = click.option("--force", is_flag=True, help="Replace an output that exists.")

@@ -41,7 +41,7 @@ def _destination(out: str | None, in_place: bool, force: bool) -> Destination:
 def pipeline_command(steps_of: options.Command) -> options.Command:
     """For a function that turns a command's own flags, and whether it writes, into steps."""
 
-    @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False))
+    @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=options.PATH)
     @options.setting(
         "destination",
         _destination,

@@ -41,7 +41,7 @@ def _policy(
 
 @reporting
 @click.command("scan", short_help="Find NaN and Inf, and report norms and other statistics.")
-@click.argument("paths", metavar="PATH...", nargs=-1, type=click.Path(readable=False))
+@click.argument("paths", metavar="PATH...", nargs=-1, type=options.PATH)
 @options.setting(
     "policy",
     _policy,

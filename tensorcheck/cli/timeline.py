@@ -17,7 +17,7 @@ from tensorcheck.render import plot
 
 @reporting
 @click.command("timeline", short_help="Find when and where a run went NaN, and which checkpoint is safe.")
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False))
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=options.PATH)
 @click.option("--plot", "picture", type=click.Path(dir_okay=False), help="Draw the norms into a .png, .svg or .pdf.")
 @options.allow
 @options.allow_fill

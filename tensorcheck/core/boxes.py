@@ -108,3 +108,18 @@ def common_tile(a: Shape, b: Shape) -> Shape:
         longest = tile.index(max(tile))
         tile[longest] = (tile[longest] + 1) // 2
     return tuple(tile)
+
+
+def size_of(parts: Sequence[Box]) -> int:
+    return sum(math.prod(shape_of(box)) for box in parts)
+
+
+def are_disjoint(parts: Sequence[Box]) -> bool:
+    """For boxes in C order of their corners."""
+    reaching: list[Box] = []
+    for box in parts:
+        reaching = [other for other in reaching if not box or other[0].stop > box[0].start]
+        if any(overlap(box, other) is not None for other in reaching):
+            return False
+        reaching.append(box)
+    return True

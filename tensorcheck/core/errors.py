@@ -1,5 +1,7 @@
 """The errors that tensorcheck raises on purpose."""
 
+from tensorcheck.core.locations import without_secrets
+
 
 class TensorcheckError(Exception):
     """The base of every error that tensorcheck raises on purpose."""
@@ -26,5 +28,5 @@ def cause_of(error: BaseException) -> str:
     if isinstance(error, TensorcheckError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
-        return error.strerror[0].lower() + error.strerror[1:]
-    return " ".join(f"{type(error).__name__}: {error}".split())
+        return without_secrets(str(error.strerror)[0].lower() + str(error.strerror)[1:])
+    return without_secrets(" ".join(f"{type(error).__name__}: {error}".split()))

@@ -10,6 +10,8 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise ReadError(
-            f"{purpose} needs the extra '{extra}' ({error}). In tensorcheck's clone, run: pip install '.[{extra}]'"
-        ) from error
+        raise missing(extra, purpose, error) from error
+
+
+def missing(extra: str, purpose: str, error: ImportError) -> ReadError:
+    return ReadError(f"{purpose} needs the extra '{extra}' ({error}). In tensorcheck's clone: pip install '.[{extra}]'")

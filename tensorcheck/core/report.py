@@ -57,8 +57,8 @@ class Report:
             "command": self.command,
             "status": self.status,
             **_strict(self.body),
-            "findings": [finding._asdict() for finding in self.findings],
-            "errors": [problem._asdict() for problem in self.errors],
+            "findings": [_strict(finding._asdict()) for finding in self.findings],
+            "errors": [_strict(problem._asdict()) for problem in self.errors],
             "notes": list(self.notes),
         }
 
@@ -84,4 +84,4 @@ def _strict(value: Any) -> Any:
         return [_strict(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    return f"{value:e}" if kind is Decimal else value
+    return f"{value:e}" if kind is Decimal else str(value) if isinstance(value, str) else value

@@ -34,6 +34,12 @@ class Store(ABC):
             self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
 
+    def prefetch(self, offsets: Iterable[int]) -> None:  # noqa: B027
+        """A hint that small reads at these offsets will follow."""
+
+    def forget(self) -> None:  # noqa: B027
+        """Drops what was kept from reading the header."""
+
     def check_unchanged(self) -> None:  # noqa: B027
         """Raises ReadError if the bytes are no longer those that were opened."""
 

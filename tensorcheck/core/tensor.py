@@ -55,6 +55,7 @@ class TensorFile:
     path: str
     format: str
     store: Store | None = None
+    parts: list[Store] = field(default_factory=list)  # In place of `store`, for a folder.
     tensors: list[Tensor] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)  # Members that are not numbers.
     problems: list[Problem] = field(default_factory=list)  # Members that cannot be read.

@@ -14,6 +14,8 @@ from tensorcheck.engine.plan import Job, Task, plan
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+REMOTE_THREADS = 16
+
 
 class Failure(NamedTuple):
     """Stands in for the result of a job whose source could not be read."""
@@ -84,8 +86,15 @@ def usable_cores() -> int:
 class Engine:
     def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
         # Past 16, the memory bus is the limit, and more threads only cost memory.
-        self.threads = threads or min(usable_cores(), 16)
+        self.threads, self._chosen = threads or min(usable_cores(), 16), threads is not None
+        self.remote = False  # Whether reads wait for a network, so that more threads than cores pay.
         self.progress = progress or Progress()
+
+    def local(self) -> "Engine":
+        """An engine on this machine."""
+        return self
+
+    def close(self) -> None: ...
 
     def fold(self, jobs: Sequence[Job], label: str) -> list[Any]:
         """Each job's merged result: a Failure if it could not be read, or None if it has no blocks."""
@@ -107,7 +116,7 @@ class Engine:
         return list(self.map(_attempt, calls))
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
-        return map_on_threads(function, items, self.threads)
+        return map_on_threads(function, items, REMOTE_THREADS if self.remote and not self._chosen else self.threads)
 
 
 def map_on_threads(

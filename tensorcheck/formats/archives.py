@@ -26,6 +26,10 @@ def open_archive(region: Region) -> zipfile.ZipFile:
     return archive
 
 
+def prefetch_headers(archive: Region) -> None:
+    archive.store.prefetch(archive.start + member.header_offset for member in open_archive(archive).filelist)
+
+
 def member_region(archive: Region, member: zipfile.ZipInfo) -> Region:
     """An uncompressed member is read in place, on all threads."""
     if member.flag_bits & 1:

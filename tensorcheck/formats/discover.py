@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tensorcheck.core import globs, limits, words
+from tensorcheck.core import globs, limits, locations, words
 from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.report import Problem
+from tensorcheck.formats import folders
 from tensorcheck.formats.accidents import UNREAD_EXTENSIONS
 from tensorcheck.formats.stores import open_store
-from tensorcheck.formats.table import EXTENSIONS
+from tensorcheck.formats.table import EXTENSIONS, folder_format
 
 _INDEX_SUFFIXES = tuple(f"{extension}.index.json" for extension in (".safetensors", ".bin", ".pt", ".pth"))
 _NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)$")
@@ -33,6 +34,7 @@ class Inputs:
     files: list[Located] = field(default_factory=list)
     indexes: list[ShardIndex] = field(default_factory=list)
     repeats: list[tuple[Located, Located]] = field(default_factory=list)  # Second names of files, with the first.
+    whole_folders: dict[str, str] = field(default_factory=dict)  # The formats of those `files` that are folders.
     others: list[Located] = field(default_factory=list)  # Whatever else the folders hold.
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -45,11 +47,14 @@ def natural_key(text: str) -> list[tuple[int, str]]:
 
 def discover(paths: Sequence[str], exclude_files: Sequence[str] = ()) -> Inputs:
     search = _Search(exclude_files)
-    for path in paths:
-        if os.path.isdir(path):
-            search.add_folder(path, os.path.basename(os.path.abspath(path)) if len(paths) > 1 else "")
-        else:
-            search.add_file(Located(path, os.path.basename(path)))
+    for path in map(locations.location, paths):
+        try:
+            if folders.is_folder(path):
+                search.add_folder(path, os.path.basename(os.path.abspath(path)) if len(paths) > 1 else "")
+            else:
+                search.add_file(Located(path, os.path.basename(path)))
+        except ReadError as error:
+            search.inputs.problems.append(Problem(path, None, str(error)))
     return search.finish()
 
 
@@ -58,6 +63,7 @@ class _Search:
         self.inputs, self.exclude_files = Inputs(), exclude_files
         self.seen: dict[str, Located] = {}
         self.excluded: set[str] = set()
+        self.found = 0
 
     def finish(self) -> Inputs:
         if self.excluded:
@@ -75,7 +81,8 @@ class _Search:
     def add_file(self, located: Located) -> None:
         if self.leaves_out(located):
             return
-        first = self.seen.setdefault(os.path.realpath(located.path), located)
+        self.found += 1
+        first = self.seen.setdefault(locations.identity(located.path), located)
         if first is not located:
             if os.path.abspath(first.path) != os.path.abspath(located.path):
                 self.inputs.repeats.append((located, first))
@@ -96,9 +103,9 @@ class _Search:
         for name, shard in content["weight_map"].items():
             names.setdefault(shard, []).append(name)
         for shard in sorted(names, key=natural_key):
-            member = Located(*(os.path.join(os.path.dirname(path), shard) for path in located))
+            member = Located(*(locations.join(locations.parent(path), shard) for path in located))
             index.shards[member.path] = names[shard]
-            if os.path.exists(member.path):
+            if folders.exists(member.path):
                 self.add_file(member)
             elif not self.leaves_out(member):
                 message = f"the shard {shard} is missing. Finish the download or the copy"
@@ -106,8 +113,11 @@ class _Search:
         self.inputs.indexes.append(index)
 
     def add_folder(self, root: str, prefix: str) -> None:
-        paths = sorted(self.walk(root, ()), key=lambda path: (os.path.islink(path), natural_key(path)))
-        everything = [Located(path, os.path.join(prefix, os.path.relpath(path, root))) for path in paths]
+        found_before = self.found
+        names = self.take_whole_folders(root, prefix)
+        everything = [Located(inside(root, name), os.path.join(prefix, name)) for name in names]
+        everything.sort(key=lambda located: (os.path.islink(located.path), natural_key(located.path)))
+        paths = [located.path for located in everything]
         unread = []
         for located in everything:
             name = os.path.basename(located.path).lower()
@@ -124,22 +134,26 @@ class _Search:
         if unread:
             self.inputs.notes.append(f"Not checked in {root}, as their formats are not read: {words.listing(unread)}")
         self.check_numbering(paths)
+        if self.found == found_before:
+            self.inputs.problems.append(Problem(root, None, "nothing to check: the folder holds no tensor files"))
 
-    def walk(self, folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
-        """Follows symbolic links, of which the Hugging Face cache is made. Hidden folders are tools' own."""
-        if (real := os.path.realpath(folder)) in ancestors:
-            return
-        try:
-            entries = list(os.scandir(folder))
-        except OSError as error:
-            self.inputs.problems.append(Problem(folder, None, cause_of(error)))
-            return
-        for entry in entries:
-            path = entry.path.removeprefix("./")
-            if not os.path.isdir(path):
-                yield path
-            elif not entry.name.startswith("."):
-                yield from self.walk(path, (*ancestors, real))
+    def take_whole_folders(self, root: str, prefix: str) -> list[str]:
+        """Adds the folders that are one tensor file each. Returns the other files' names."""
+        if root.lower().startswith("http") and root.rstrip("/").endswith(".zarr"):
+            listing = ["zarr.json"]  # A web server need not list it.
+        else:
+            listing = list(folders.files_under(root, stop_at=lambda names: folder_format(names) == "zarr"))
+        held: dict[str, list[str]] = {}
+        for name in listing:
+            held.setdefault(os.path.dirname(name), []).append(os.path.basename(name))
+        stores: list[str] = []
+        for inner in sorted(held, key=natural_key):
+            if not f"{inner}/".startswith(tuple(stores)) and (format := folder_format(held[inner])):
+                stores += [f"{inner}/".lstrip("/")] * (format == "zarr")
+                located = Located(inside(root, inner), os.path.join(prefix, inner))
+                self.inputs.whole_folders[located.path] = format
+                self.add_file(located)
+        return [name for name in listing if not name.startswith(tuple(stores))]
 
     def check_numbering(self, paths: list[str]) -> None:
         """Shards say in their names how many there are, which shows a missing one even without an index."""
@@ -152,6 +166,11 @@ class _Search:
             if gone:
                 message = f"missing, with {len(gone) - 1:,} more shards" if gone[1:] else "the shard is missing"
                 self.inputs.problems.append(Problem(gone[0], None, f"{message}. Finish the download or the copy"))
+
+
+def inside(root: str, name: str) -> str:
+    path = locations.join(root, name) if name else root
+    return path[2:] if path.startswith("./") and path[2:] else path
 
 
 def _is_leftover_index(path: str, paths: list[str]) -> bool:

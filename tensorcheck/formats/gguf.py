@@ -22,7 +22,7 @@ _TEXT, _ARRAY = 8, 9
 
 class _Header:
     def __init__(self, region: Region) -> None:
-        self.stream, self.size = region.stream(), region.size
+        self.stream, self.size = region.stream(eager=True), region.size
         self.order = "<" if region.read(4, 2) != b"\0\0" else ">"
         self.stream.seek(4)
 

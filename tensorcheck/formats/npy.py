@@ -53,8 +53,7 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
 
 
 def stem_of(file: TensorFile) -> str:
-    path = file.path.partition("?")[0] if "://" in file.path else file.path
-    return os.path.splitext(os.path.basename(path))[0]
+    return os.path.splitext(os.path.basename(file.path))[0]
 
 
 def read_arrays(file: TensorFile, name: str, region: Region, options: ReadOptions) -> list[StoredArray]:

@@ -20,6 +20,7 @@ class Member(NamedTuple):
 
 def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
     file.origin = []
+    archives.prefetch_headers(region)
     for info in archives.open_archive(region).infolist():
         name = info.filename.removesuffix(".npy")
         try:

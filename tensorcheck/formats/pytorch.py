@@ -25,16 +25,17 @@ class Archive(NamedTuple):
     big_endian: bool
 
 
-def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
+def read(file: TensorFile, region: Region, options: ReadOptions, name: str = "") -> None:
+    """`name` goes before the names in it."""
     if region.read(0, 2) == b"PK":
-        _read_archive(file, region, options)
+        _read_archive(file, region, options, name)
     elif (first := machine.load(region)).root == _LEGACY_MAGIC:
         root, reader = _legacy(region)
-        walk(file, options, "", root, reader)
+        walk(file, options, name, root, reader)
     else:
-        file.format, rest = "pickle", region
+        file.format, rest = "pickle" if file.format == "pytorch" else file.format, region
         for number in range(limits.TENSORS):  # pickle.dump can append to an open file.
-            walk(file, options, str(number or ""), first.root)
+            walk(file, options, str(number or name), first.root)
             if not (rest := rest.part(first.size)).size:
                 break
             first = machine.load(rest)
@@ -52,7 +53,8 @@ def _no_storage(key: str) -> Region:
     raise ReadError("its values are not in this file: it is only the pickle of a checkpoint")
 
 
-def _read_archive(file: TensorFile, region: Region, options: ReadOptions) -> None:
+def _read_archive(file: TensorFile, region: Region, options: ReadOptions, name: str) -> None:
+    archives.prefetch_headers(region)
     infos = archives.open_archive(region).infolist()
     top = min((info.filename for info in infos if info.filename.endswith("data.pkl")), key=len).removesuffix("data.pkl")
     members = {info.filename.removeprefix(top): info for info in infos}
@@ -69,10 +71,17 @@ def _read_archive(file: TensorFile, region: Region, options: ReadOptions) -> Non
         if f"{stem}.pkl" in members:
             limits.check("the size of the pickle", members[f"{stem}.pkl"].file_size, limits.PICKLE_BYTES)
             reader = TorchReader(member, big_endian, f"{stem}/")
-            walk(file, options, "" if stem == "data" else stem, machine.load(member(f"{stem}.pkl")).root, reader)
+            walk(file, options, name if stem == "data" else stem, machine.load(member(f"{stem}.pkl")).root, reader)
 
 
 def _legacy(region: Region) -> tuple[Any, TorchReader]:
+    try:
+        return _legacy_parts(region)
+    except (TypeError, LookupError, AttributeError) as error:
+        raise ReadError("corrupt: its pickles do not describe its storages") from error
+
+
+def _legacy_parts(region: Region) -> tuple[Any, TorchReader]:
     """Five pickles, ending in the object and its storages' keys. Then each storage's size and bytes."""
     pickles = []
     for _ in range(5):

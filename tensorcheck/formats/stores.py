@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from tensorcheck.core.errors import ReadError
+from tensorcheck.core.locations import Url
 from tensorcheck.core.source import PAGE, Store
 
 Opener = TypeVar("Opener", bound=Callable[..., Any])
@@ -105,7 +106,11 @@ class Bytes(Store):
 
 
 def open_store(path: str) -> Store:
-    return LocalFile(path)
+    if not isinstance(path, Url):
+        return LocalFile(path)
+    from tensorcheck.formats.remote.objects import open_object
+
+    return open_object(path)
 
 
 class Region(NamedTuple):
@@ -120,7 +125,7 @@ class Region(NamedTuple):
         return Region(store, 0, store.size)
 
     def read(self, offset: int, size: int) -> bytes:
-        return self.store.read(self.start + offset, min(size, self.size - offset))
+        return self.store.read(self.start + offset, max(0, min(size, self.size - offset)))
 
     def part(self, offset: int, size: int | None = None) -> "Region":
         return Region(self.store, self.start + offset, self.size - offset if size is None else size)
@@ -129,9 +134,9 @@ class Region(NamedTuple):
         step = self.store.read_ahead
         return (self.read(offset, step) for offset in range(0, self.size, step))
 
-    def stream(self) -> io.BufferedReader:
-        """A file object, for libraries that want one."""
-        return io.BufferedReader(_RawStream(self), 1 << 16 if self.store.remote else PAGE)
+    def stream(self, *, eager: bool = False) -> io.BufferedReader:
+        """A file object, for libraries that want one. `eager` is for reading it from start to end."""
+        return io.BufferedReader(_RawStream(self), PAGE if not self.store.remote else 1 << 20 if eager else 1 << 14)
 
 
 class Joined(Store):

@@ -1,7 +1,7 @@
 """The table of formats. A format is recognised by its content, and its module is imported only then."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ class Format(NamedTuple):
     name: str
     extensions: tuple[str, ...]  # Looked at in folders.
     recognises: Callable[[bytes, Store], bool]
-    reader: str  # A module with read(file, region, options).
+    reader: str  # A module with read(file, region, options), or for a folder read(file, options).
     writer: str | None = None  # A module of `write` with a class Writer.
     converts_to: tuple[str, ...] = ()  # The extensions for which it is written from any other format.
 
@@ -44,6 +44,10 @@ def _is_safetensors(head: bytes, store: Store) -> bool:
     return head[5:8] == b"\0\0\0" and head[8:].lstrip().startswith(b"{")
 
 
+def _never(head: bytes, store: Store) -> bool:
+    return False
+
+
 def _is_pytorch(head: bytes, store: Store) -> bool:
     return head[:2] in (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5") or _zip_with("data.pkl")(head, store)
 
@@ -57,20 +61,33 @@ FORMATS = {
         Format("npy", (".npy",), lambda head, _: head.startswith(b"\x93NUMPY"), "npy", "npy", (".npy",)),
         Format("safetensors", (".safetensors",), _is_safetensors, "safetensors", "safetensors", (".safetensors",)),
         Format("pytorch", _TORCH_EXTENSIONS, _is_pytorch, "pytorch", "pytorch"),
-        Format("pickle", (), lambda head, _: False, "pytorch"),  # The reader tells it from an old checkpoint.
+        Format("pickle", (), _never, "pytorch"),  # The reader tells it from an old checkpoint.
         Format("gguf", (".gguf",), lambda head, _: head.startswith(b"GGUF"), "gguf"),
         Format("npz", (".npz",), _zip_with(".npy", or_empty=True), "npz", "npz", (".npz",)),
         Format("keras", (".keras",), _zip_with("model.weights.h5"), "keras", "keras"),
+        Format("zarr", (), _never, "zarr"),
+        Format("pytorch-distributed", (), _never, "distributed"),
         Format("hdf5", _HDF5_EXTENSIONS, _is_hdf5, "hdf5.reader", "hdf5", (".h5", ".hdf5", ".hdf")),
     ]
 }
 EXTENSIONS = tuple(extension for format in FORMATS.values() for extension in format.extensions)
 
 
-def open_file(path: str, options: ReadOptions) -> TensorFile:
+def folder_format(names: Collection[str]) -> str | None:
+    """The format that a folder with these files is, as a whole."""
+    if any(name in names for name in ("zarr.json", ".zarray", ".zgroup")):
+        return "zarr"
+    return "pytorch-distributed" if any(name.endswith(".distcp") for name in names) else None
+
+
+def open_file(path: str, options: ReadOptions, whole_folder: str | None = None) -> TensorFile:
     """Describes a file's tensors. What goes wrong is among its `problems`, so that other files are still read."""
     file = TensorFile(path, "unknown")
     try:
+        if whole_folder:
+            file.format = whole_folder
+            import_module(f"{__package__}.{FORMATS[whole_folder].reader}").read(file, options)
+            return file
         file.store = store = open_store(path)
         head = store.read(0, 512)
         format = next((format for format in FORMATS.values() if format.recognises(head, store)), None)
@@ -78,6 +95,7 @@ def open_file(path: str, options: ReadOptions) -> TensorFile:
             raise ReadError(accidents.explain(path, head))
         file.format = format.name
         import_module(f"{__package__}.{format.reader}").read(file, Region.of(store), options)
+        store.forget()
     except Exception as error:
         file.tensors.clear()
         file.fail(None, cause_of(error))

@@ -8,7 +8,7 @@ from decimal import ROUND_CEILING, Context
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorcheck.core import boxes, globs, words
+from tensorcheck.core import boxes, globs, locations, words
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.report import Entry, Finding, Problem, Report, Severity
 from tensorcheck.core.source import Extent, Fetcher, Source
@@ -81,16 +81,24 @@ class Blocks(NamedTuple):
         return int(self.a.nbytes + self.b.nbytes)
 
 
-def open_side(path: str, selection: Selection, report: Report) -> Side:
-    opened = open_paths([path], selection, report)
-    return Side(path, {file: located.relative for file, located in zip(opened.files, opened.inputs.files, strict=True)})
+def open_side(path: str, selection: Selection, engine: Engine, report: Report) -> Side:
+    opened = open_paths([path], selection, engine, report)
+    return Side(
+        locations.location(path),
+        {file: located.relative for file, located in zip(opened.files, opened.inputs.files, strict=True)},
+    )
 
 
 def diff_paths(a: str, b: str, selection: Selection, settings: Settings, engine: Engine) -> Report:
     report = Report("diff")
     with open_handles():
         return diff_sides(
-            open_side(a, selection, report), open_side(b, selection, report), selection, settings, engine, report
+            open_side(a, selection, engine, report),
+            open_side(b, selection, engine, report),
+            selection,
+            settings,
+            engine,
+            report,
         )
 
 

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from tensorcheck.core import globs, words
 from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.locations import Url
 from tensorcheck.core.report import Problem, Report
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.engine.engine import REMOTE_THREADS, Engine, map_on_threads
 from tensorcheck.formats.discover import Inputs, discover
 from tensorcheck.formats.table import open_file
 
@@ -55,27 +57,27 @@ class Opened(NamedTuple):
     files: list[TensorFile]
 
 
-def open_paths(paths: Sequence[str], selection: Selection, report: Report) -> Opened:
+def open_paths(paths: Sequence[str], selection: Selection, engine: Engine, report: Report) -> Opened:
     inputs = discover(paths, selection.exclude_files)
     report.errors += inputs.problems
     report.notes += inputs.notes
-    files = [open_file(located.path, selection.read) for located in inputs.files]
+    engine.remote |= any(isinstance(located.path, Url) for located in inputs.files)
+    names = [located.path for located in inputs.files]
+    files = list(
+        map_on_threads(
+            lambda path: open_file(path, selection.read, inputs.whole_folders.get(path)),
+            names,
+            REMOTE_THREADS if engine.remote else 1,
+        )
+    )
     by_path = {os.path.normpath(file.path): file for file in files}
     for index in inputs.indexes:
-        for path, names in index.shards.items():
+        for path, listed in index.shards.items():
             if (file := by_path.get(os.path.normpath(path))) and not file.problems:
                 held = {member.name for member in (*file.tensors, *file.skipped)}  # type: ignore[attr-defined]
-                for name in names:
+                for name in listed:
                     if name not in held:
                         file.fail(name, f"{index.located.path} lists it, but this shard does not hold it")
-    for path in paths:
-        inside = os.path.join(os.path.abspath(path), "")
-        known = [
-            *(located.path for located in inputs.files),
-            *(located.path for located, _ in inputs.repeats),
-        ]
-        if os.path.isdir(path) and not any(os.path.abspath(other).startswith(inside) for other in known):
-            report.errors.append(Problem(path, None, "nothing to check: the folder holds no tensor files"))
     return Opened(inputs, files)
 
 
@@ -118,10 +120,14 @@ def _select_in(file: TensorFile, selection: Selection) -> Iterator[Selected]:
 
 
 def check_unchanged(files: Sequence[TensorFile], report: Report) -> None:
-    failed = {problem.file for problem in report.errors}
-    for file in files:
+    def problem(file: TensorFile) -> Problem | None:
         try:
-            if file.store and file.path not in failed:
-                file.store.check_unchanged()
+            for store in [file.store] if file.store else file.parts:
+                store.check_unchanged()
         except (ReadError, OSError) as error:
-            report.errors.append(Problem(file.path, None, cause_of(error)))
+            return Problem(file.path, None, cause_of(error))
+        return None
+
+    failed = {problem.file for problem in report.errors}
+    threads = REMOTE_THREADS if any(isinstance(file.path, Url) for file in files) else 1
+    report.errors += filter(None, map_on_threads(problem, (file for file in files if file.path not in failed), threads))

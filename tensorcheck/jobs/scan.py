@@ -24,7 +24,9 @@ def scan_paths(
 ) -> Report:
     report = Report("scan")
     with open_handles():
-        return scan_files(open_paths(paths, selection, report).files, selection, policy, engine, report, detail=detail)
+        return scan_files(
+            open_paths(paths, selection, engine, report).files, selection, policy, engine, report, detail=detail
+        )
 
 
 def scan_files(

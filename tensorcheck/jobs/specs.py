@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorcheck.core import boxes, syntax, words
+from tensorcheck.core import boxes, locations, syntax, words
 from tensorcheck.core.dtypes import FLOAT64, Array, DType, from_numpy
 from tensorcheck.core.errors import ReadError, UsageError
 from tensorcheck.core.source import Fetcher
 from tensorcheck.core.tensor import ReadOptions, Tensor
 from tensorcheck.formats.stores import open_handles
-from tensorcheck.formats.table import open_file
+from tensorcheck.formats.table import folder_format, open_file
 from tensorcheck.jobs.measure import read_block
 from tensorcheck.numerics.cast import cast
 
@@ -82,11 +82,12 @@ def _literal(spec: str) -> Array:
 
 def _from_file(spec: str, options: ReadOptions) -> Array:
     # Both a path and a tensor's name may hold colons.
-    cuts = [len(spec), *(match.start() for match in re.finditer(r":(?!//|\d+/)", spec))]
+    skip = len(host[0]) if (host := re.match(r"\w+://[^/]*", spec)) else 0
+    cuts = [len(spec), *(at for at, char in enumerate(spec) if char == ":" and at >= skip)]
     cut = next((cut for cut in cuts if os.path.exists(spec[:cut])), cuts[1] if cuts[1:] else cuts[0])
-    path, name = spec[:cut], spec[cut + 1 :]
+    path, name = locations.location(spec[:cut]), spec[cut + 1 :]
     with open_handles():
-        file = open_file(path, options)
+        file = open_file(path, options, folder_format(os.listdir(path)) if os.path.isdir(path) else None)
         tensors = {tensor.name: tensor for tensor in file.tensors}
         for problem in file.problems:
             if problem.tensor is None or not name or problem.tensor == name:
@@ -98,7 +99,7 @@ def _from_file(spec: str, options: ReadOptions) -> Array:
             raise UsageError(
                 f"{file.path} has no tensor '{name}'{hint}" if name else f"name a tensor, as in FILE:TENSOR{hint}"
             )
-        return _load(spec, tensors.get(name) or tensors[name.lstrip("/")])
+        return _load(f"{path}:{name}", tensors.get(name) or tensors[name.lstrip("/")])
 
 
 def _load(spec: str, tensor: Tensor) -> Array:

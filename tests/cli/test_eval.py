@@ -82,6 +82,7 @@ def test_a_mask_may_pass_through_but_bad_inputs_do_not():
         "-" * 200 + "x",
         "x+" * 2000 + "x",
         "1" * 400,
+        "[99999999999999999999999, None]",
     ],
 )
 def test_what_is_no_valid_expression_is_refused(expression):

@@ -61,6 +61,11 @@ def test_a_file_without_tensors_is_only_noted(cli):
     assert cli("scan", ".").report["notes"] == ["a.pt holds no tensors"]
 
 
+def test_an_older_checkpoint_whose_keys_are_no_list(cli):
+    Path("a.pt").write_bytes(b"".join(pickle.dumps(part, 2) for part in (0x1950A86A20F9469CFC6C, 1001, {}, {}, 7)))
+    assert cli("scan", "a.pt").said.startswith("corrupt")
+
+
 def test_cycles_and_shared_branches_end(cli):
     tree = [np.ones(1)]
     tree.append(tree)

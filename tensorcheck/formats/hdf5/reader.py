@@ -173,4 +173,4 @@ def _gaps(source: Source, written: list[Box], leaf: records.Leaf) -> Gaps:
     outer = source.shape[: len(source.shape) - len(leaf.shape)]
     first = boxes.first_outside(written, outer) + (0,) * len(leaf.shape)
     fill = source.read(tuple(slice(at, at + 1) for at in first), Fetcher()).reshape(())
-    return Gaps((math.prod(outer) - storage.size_of(written)) * math.prod(leaf.shape), fill, first)
+    return Gaps((math.prod(outer) - boxes.size_of(written)) * math.prod(leaf.shape), fill, first)

@@ -14,7 +14,7 @@ from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.formats import records
-from tensorcheck.formats.hdf5.handles import open_dataset
+from tensorcheck.formats.hdf5.handles import open_dataset, open_file
 from tensorcheck.formats.stores import Region
 from tensorcheck.formats.strided import to_native
 from tensorcheck.numerics import kernels
@@ -39,9 +39,6 @@ class Dataset(Source):
         self.region, self.name, self.shape, self.raw, self.verbatim = region, name, shape, raw, verbatim
         self.chunk: Shape | None = None
         self.written: list[Box] | None = None  # Where only part of it is.
-
-    def __getstate__(self) -> Any:
-        return self.__dict__ | {"written": None}, {"shape": self.shape}  # A worker is told its boxes.
 
     @property
     def tile(self) -> Shape:
@@ -87,7 +84,12 @@ class Deflated(Dataset):
         import deflate
 
         assert self.chunk is not None
-        skipped, data = open_dataset(self.region, self.name).id.read_direct_chunk(corner)
+        dataset = open_dataset(self.region, self.name)
+        if self.region.store.remote and not open_file(self.region).userblock_size:  # Outside h5py's lock.
+            info = dataset.id.get_chunk_info_by_coord(corner)
+            skipped, data = info.filter_mask, self.region.read(info.byte_offset, info.size)
+        else:
+            skipped, data = dataset.id.read_direct_chunk(corner)
         applied = [code for position, code in enumerate(self.filters) if not skipped >> position & 1]
         size = math.prod(self.chunk) * self.raw.itemsize
         try:

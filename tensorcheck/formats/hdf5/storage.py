@@ -79,17 +79,14 @@ def _mapped(walk: Walk, place: Place, shape: Shape, creation: Any, depth: int) -
             raise ReadError(f"its source {path} in {file_name} is only partly written. Scan that file instead")
         parts.append(_bounds(target))
         mapped += target.get_select_npoints()
-    if any(boxes.overlap(a, b) for i, a in enumerate(parts[:1000]) for b in parts[:i]) or mapped != size_of(parts):
+    parts.sort(key=boxes.origin)
+    if mapped != boxes.size_of(parts) or not boxes.are_disjoint(parts):
         if mapped < math.prod(shape):
             raise ReadError("its sources interleave and leave gaps. Scan the source files instead")
         return None
-    return None if mapped == math.prod(shape) else sorted(parts, key=boxes.origin)
+    return None if mapped == math.prod(shape) else parts
 
 
 def _is_unlimited(space: Any) -> bool:
     regular = space.get_select_type() == h5py.h5s.SEL_HYPERSLABS and space.is_regular_hyperslab()
     return regular and any(h5py.h5s.UNLIMITED in part for part in space.get_regular_hyperslab())
-
-
-def size_of(parts: list[Box]) -> int:
-    return sum(math.prod(boxes.shape_of(part)) for part in parts)

@@ -67,7 +67,7 @@ def load(region: Region) -> Pickle:
 
 class _Machine:
     def __init__(self, region: Region) -> None:
-        self.region, self.stream = region, region.stream()
+        self.region, self.stream = region, region.stream(eager=region.size < region.store.size)
         self.stack: list[Any] = []
         self.outer: list[list[Any]] = []  # The stacks below each mark.
         self.memo: dict[int, Any] = {}

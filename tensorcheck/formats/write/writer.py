@@ -23,6 +23,7 @@ _LOST_IN_CONVERSION = {
     "hdf5": "attributes, links, chunking and compression",
     "keras": "the model's configuration, and attributes",
     "pytorch": "the nesting, and every value that is not a tensor",
+    "pytorch-distributed": "the sharding, and every value that is not a tensor",
     "pickle": "the nesting, and every value that is not a tensor",
     "gguf": "the metadata and the quantization",
     "zarr": "attributes, chunking and compression",

@@ -30,7 +30,10 @@ def run_pipeline(
 ) -> Report:
     report = Report(command, {"steps": [], "dry_run": not destination.writes, "written": []})
     with open_handles(), contextlib.suppress(Stopped):
-        opened = open_paths(paths, selection, report)
+        if destination.writes and (local := engine.local()) is not engine:
+            engine = local
+            report.notes.append("Writes are not distributed: this ran on this machine, without the cluster")
+        opened = open_paths(paths, selection, engine, report)
         selected = _without_excluded_ties(select(opened.files, selection, report), selection, report)
         report.errors += [each.problem(failure.message) for each, failure in verify_checksums(selected, engine).items()]
         if report.errors:

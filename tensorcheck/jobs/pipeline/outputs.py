@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensorcheck.core.errors import UsageError, WriteError, cause_of
+from tensorcheck.core.locations import Url
 from tensorcheck.core.report import Report
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.formats import table
@@ -47,6 +48,8 @@ class Outputs:
             self._place(destination.out, paths, dict(located))
 
     def _place(self, out: str, paths: Sequence[str], relative: dict[str, str]) -> None:
+        if "://" in out:
+            raise UsageError("remote files are only read: write to a local path, and upload that")
         if not out:
             raise UsageError("-o needs a path")
         named_like_a_file = out.lower().endswith(table.EXTENSIONS) and not os.path.isdir(out)
@@ -85,7 +88,7 @@ class Outputs:
                     not table.FORMATS[format].writer or (file.store and file.store.remote)
                 ):
                     continue
-                if edits or format != file.format or (self.destination.out and not self.folder):
+                if edits or format != file.format or (self.destination.out and not (self.folder and file.store)):
                     target = Target(place, fresh=format != file.format, with_folder=self.folder is not None)
                     self.writers[file] = writer = table.writer_of(format)(file, edits, target)
                     self.report.findings += writer.warnings
@@ -142,7 +145,7 @@ class Outputs:
                 *(second.path for second, _ in self.inputs.repeats),
             }
             for path, place in self.places.items():
-                if path not in done and os.path.isfile(path):
+                if path not in done and (isinstance(path, Url) or os.path.isfile(path)):
                     companions.copy(path, self._staging.new_file(place))
             for second, first in self.inputs.repeats:
                 companions.copy(
@@ -156,7 +159,7 @@ def _link_itself(path: str) -> str:
 
 
 def _refuse_link(path: str, relative: str) -> None:
-    if "://" in path:
+    if isinstance(path, Url):
         raise UsageError(f"{path} is remote, and remote files are only read. Write a local copy with -o")
     for _ in relative.split(os.sep):
         if os.path.islink(path):

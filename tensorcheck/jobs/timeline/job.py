@@ -47,7 +47,7 @@ def timeline(paths: Sequence[str], selection: Selection, policy: Policy, engine:
     for path in checkpoints(paths, selection.exclude_files, report):
         with open_handles():
             scan = Report("scan")
-            opened = open_paths([path], selection, scan)
+            opened = open_paths([path], selection, engine, scan)
             scan_files(opened.files, selection, policy, engine, scan)
             run.add(
                 path, dict(zip(opened.files, (located.relative for located in opened.inputs.files), strict=True)), scan

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorcheck.core import words
 from tensorcheck.core.report import Report
-from tensorcheck.formats.discover import discover, natural_key
+from tensorcheck.formats.discover import discover, inside, natural_key
 
 _LAST = re.compile(r"last|latest|final", re.IGNORECASE)
 _SHARD = re.compile(r"-\d+-of-\d+")
@@ -14,7 +14,7 @@ _SHARD = re.compile(r"-\d+-of-\d+")
 
 def _name(path: str) -> str:
     """Without its extensions, one of which may be .h5."""
-    return re.sub(r"(\.[A-Za-z]\w*)+$", "", os.path.basename(path.partition("?")[0].rstrip("/")))
+    return re.sub(r"(\.[A-Za-z]\w*)+$", "", os.path.basename(path.rstrip("/")))
 
 
 def step_of(path: str) -> int | None:
@@ -27,10 +27,16 @@ def step_of(path: str) -> int | None:
 def checkpoints(paths: Sequence[str], exclude_files: Sequence[str], report: Report) -> list[str]:
     """One folder stands for the numbered files and folders in it. Names such as last.pt go to the end."""
     if len(paths) == 1:
+        is_index = paths[0].endswith(".json")
         inputs = discover(paths, exclude_files)
         found = [*inputs.files, *(second for second, _ in inputs.repeats)]
-        children = {path[: len(path) - len(inner)] + inner.split("/")[0] for path, inner in found if path != paths[0]}
-        children |= {problem.file for problem in inputs.problems if problem.file and os.path.isdir(problem.file)}
+        children = {inside(paths[0], inner.split("/")[0]) for path, inner in found if path != paths[0] and not is_index}
+        # A checkpoint folder whose save has only begun holds no tensor file yet, and must not be passed over.
+        children |= {
+            inside(paths[0], inner.split("/")[0])
+            for _, inner in inputs.others
+            if re.match(r"(checkpoint|step)\D*\d+/", inner)
+        }
         numbered = {child for child in children if re.search(r"\d", _SHARD.sub("", _name(child)))}
         if numbered:
             paths = [*numbered, *(child for child in children - numbered if _LAST.search(_name(child)))]

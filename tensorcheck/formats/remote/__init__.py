@@ -1,0 +1,1 @@
+"""Object stores and web servers, read by ranges. Imported only for a URL."""
