@@ -56,8 +56,9 @@ def gradcheck(fn: str | Callable[..., Any], inputs: Any, *, vjp: Callable[..., A
             raise UsageError("an expression has its own vjp")
         expression = Expression(fn)
         given = _by_name(inputs, expression.names)
-        subject: subjects.Subject = subjects.ExpressionSubject(expression, list(given))
-        return GradcheckResult(check(fn, subject, _arrays(given), Options()))
+        return GradcheckResult(
+            check(fn, subjects.ExpressionSubject(expression, list(given)), _arrays(given), Options())
+        )
     if not callable(fn):
         raise UsageError("fn must be an expression or a callable")
     if isinstance(inputs, Mapping):
@@ -69,8 +70,21 @@ def gradcheck(fn: str | Callable[..., Any], inputs: Any, *, vjp: Callable[..., A
         )
     devices = [str(x.device) for x in given.values() if hasattr(x, "detach") and x.device.type != "cpu"]
     subject = subjects.function_subject(fn, vjp, device=next(iter(devices), None), samples=list(given.values()))
-    on_cpu = {name: x.cpu() if hasattr(x, "detach") else x for name, x in given.items()}
+    subject.constants = _constants(list(given.values()))
+    placeholders: dict[str, Any] = {
+        name: False if at in subject.constants else x for at, (name, x) in enumerate(given.items())
+    }
+    on_cpu = {name: x.cpu() if hasattr(x, "detach") else x for name, x in placeholders.items()}
     return GradcheckResult(check(getattr(fn, "__name__", type(fn).__name__), subject, _arrays(on_cpu), Options()))
+
+
+def _constants(arguments: Sequence[Any]) -> dict[int, Any]:
+    """Settings beside the arrays. If some tensors require a gradient, all else is constant, as in PyTorch's checker."""
+    if any(getattr(x, "requires_grad", False) for x in arguments):
+        return {at: x for at, x in enumerate(arguments) if not getattr(x, "requires_grad", False)}
+    settings = (int, str, type(None), *[float][: any(hasattr(x, "detach") for x in arguments)])
+    has_arrays = any(hasattr(x, "shape") for x in arguments)
+    return {at: x for at, x in enumerate(arguments) if has_arrays and isinstance(x, settings)}
 
 
 def _listed(inputs: Any) -> Sequence[Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorcheck.autodiff.ops.op import Op
+from tensorcheck.autodiff.ops.op import Op, is_narrow
 from tensorcheck.core.dtypes import Array
 
 
@@ -113,5 +113,5 @@ def _fitted(gradient: Array, like: Any) -> Array:
     if gradient.shape != shape:
         added = gradient.ndim - len(shape)
         axes = (*range(added), *(added + axis for axis, length in enumerate(shape) if length == 1))
-        gradient = gradient.sum(axes).reshape(shape)
+        gradient = gradient.sum(axes, np.float32 if is_narrow(gradient) else None).reshape(shape)
     return np.asarray(gradient if np.iscomplexobj(like) else np.real(gradient), np.result_type(like))

@@ -10,6 +10,7 @@ import click
 from tensorcheck.cli.options import Parsed
 from tensorcheck.core.errors import TensorcheckError, UsageError, cause_of
 from tensorcheck.core.report import Problem, Report, make_strict
+from tensorcheck.formats.table import EXTENSIONS
 from tensorcheck.render import OUTPUTS, render
 from tensorcheck.render.page import ViewOptions
 
@@ -70,11 +71,9 @@ def is_strict() -> bool:
 
 def _write(output: str, path: str, report: Report, options: ViewOptions) -> None:
     try:
-        if any(
-            os.path.exists(path) and os.path.exists(file["path"]) and os.path.samefile(path, file["path"])
-            for file in report.body.get("files", ())
-        ):
-            raise UsageError("it is one of the inputs")
+        taken = [*(file["path"] for file in report.body.get("files", ())), *report.body.get("written", ())]
+        if os.path.realpath(path) in map(os.path.realpath, taken) or path.lower().endswith(EXTENSIONS):
+            raise UsageError("that is a tensor file")
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(render(output, report, options))

@@ -33,6 +33,8 @@ class Tensor:
     nan_is_fill: bool = False
     gaps: Gaps | None = None
     stored_as: str | None = None  # The quantized type, whose values are read as floats.
+    encoding: str | None = None  # What else gives the stored values their meaning, in words.
+    may_repeat: bool = False  # Whether it is sparse, and values at one index may add up.
     origin: Any = None  # What the format's writer needs to know.
     verify: Callable[[], None] | None = None  # Checks a stored checksum.
     shape: Shape = field(init=False)

@@ -114,7 +114,7 @@ def _flatten(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
 
 def _is_plain(sequence: Any) -> bool:
     """Whether it is nested lists of numbers that make one array."""
-    if any(getattr(item, "ndim", 0) or hasattr(item, "detach") for item in sequence):
+    if not sequence or any(getattr(item, "ndim", 0) or hasattr(item, "detach") for item in sequence):
         return False
     try:
         return np.asarray(sequence).dtype.kind in "biufc"

@@ -31,6 +31,7 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
         for tensor in file.tensors:
             if tensor.name in _SPARSE_STRUCTURE:
                 tensor.role = "index"
+            tensor.may_repeat = tensor.name == "data" and any(other.name in ("row", "coords") for other in file.tensors)
 
 
 def _read_member(file: TensorFile, name: str, info: ZipInfo, region: Region, options: ReadOptions) -> Member:

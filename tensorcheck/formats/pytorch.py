@@ -30,8 +30,11 @@ def read(file: TensorFile, region: Region, options: ReadOptions, name: str = "")
     if region.read(0, 2) == b"PK":
         _read_archive(file, region, options, name)
     elif (first := machine.load(region)).root == _LEGACY_MAGIC:
-        root, reader = _legacy(region)
-        walk(file, options, name, root, reader)
+        for number in range(limits.TENSORS):  # torch.save can append to an open file.
+            root, reader, region = _legacy(region)
+            walk(file, options, str(number or name), root, reader)
+            if not region.size:
+                break
     else:
         file.format, rest = "pickle" if file.format == "pytorch" else file.format, region
         for number in range(limits.TENSORS):  # pickle.dump can append to an open file.
@@ -74,14 +77,15 @@ def _read_archive(file: TensorFile, region: Region, options: ReadOptions, name: 
             walk(file, options, name if stem == "data" else stem, machine.load(member(f"{stem}.pkl")).root, reader)
 
 
-def _legacy(region: Region) -> tuple[Any, TorchReader]:
+def _legacy(region: Region) -> tuple[Any, TorchReader, Region]:
+    """The object, the reader of its tensors, and what follows it."""
     try:
         return _legacy_parts(region)
     except (TypeError, LookupError, AttributeError) as error:
         raise ReadError("corrupt: its pickles do not describe its storages") from error
 
 
-def _legacy_parts(region: Region) -> tuple[Any, TorchReader]:
+def _legacy_parts(region: Region) -> tuple[Any, TorchReader, Region]:
     """Five pickles, ending in the object and its storages' keys. Then each storage's size and bytes."""
     pickles = []
     for _ in range(5):
@@ -98,10 +102,10 @@ def _legacy_parts(region: Region) -> tuple[Any, TorchReader]:
         if 8 + size > region.size:
             raise truncated("the file", region.start + 8 + size, region.start + region.size)
         storages[key], region = region.part(8, size), region.part(8 + size)
-    return pickles[3].root, TorchReader(storages.__getitem__)
+    return pickles[3].root, TorchReader(storages.__getitem__), region
 
 
 def embedded_storage(call: Object) -> tuple[Persistent, TorchReader]:
     """Outside torch.save, a tensor pickles its storage as the bytes of a small checkpoint of the older kind."""
-    call.state = call.state or _legacy(arrays.region_of(call.arguments[0]))
+    call.state = call.state or _legacy(arrays.region_of(call.arguments[0]))[:2]
     return call.state  # type: ignore[no-any-return]

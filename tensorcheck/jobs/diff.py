@@ -1,6 +1,7 @@
 """Compares the tensors of two files or folders, name by name."""
 
 import math
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from tensorcheck.core.source import Extent, Fetcher, Source
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.engine.engine import Engine, Failure
 from tensorcheck.engine.plan import Job
+from tensorcheck.formats.npy import stem_of
 from tensorcheck.formats.stores import open_handles
 from tensorcheck.jobs.inputs import Selected, Selection, check_unchanged, open_paths, report_unreadable
 from tensorcheck.jobs.measure import verify_checksums
@@ -123,6 +125,9 @@ def diff_sides(a: Side, b: Side, selection: Selection, settings: Settings, engin
             )
             report.findings.append(Finding("shape", "error", first.file.path, name, message))
             del pairs[name]
+        elif first.tensor.encoding != second.tensor.encoding:
+            message = f"it is {first.tensor.encoding or 'plain'}, but in {b.label} {second.tensor.encoding or 'plain'}"
+            report.findings.append(Finding("encoding", "error", first.file.path, name, message))
     entries = _compare(pairs, settings, engine, report)
     for side in (a, b):
         if skipped := [item.name for file in side.files for item in file.skipped]:
@@ -151,6 +156,10 @@ def _by_name(
     sides = [[(stripped(t.name), file, t) for file in side.files for t in file.tensors] for side in (a, b)]
     if len(sides[0]) == len(sides[1]) == 1:
         sides[1] = [(sides[0][0][0], *sides[1][0][1:])]
+    elif [file.format for side in (a, b) for file in side.files] == ["npy", "npy"] and a.files and b.files:
+        first, second = (stem_of(file) for side in (a, b) for file in side.files)  # Fields are named after their file.
+        own = re.compile(rf"^{re.escape(second)}(?=\.|$)")
+        sides[1] = [(first + name[len(second) :] if own.match(name) else name, file, t) for name, file, t in sides[1]]
     everything = [spelling for listed in sides for name, _, tensor in listed for spelling in (name, tensor.name)]
     for pattern in selection.include:
         if not report.errors and not any(globs.matches(name, pattern) for name in everything):

@@ -45,6 +45,8 @@ def scan_files(
     for each in measured:
         if each.tensor.stored_as:
             entries[each.tensor]["stored_as"] = each.tensor.stored_as
+        if each.tensor.encoding:
+            entries[each.tensor]["encoding"] = each.tensor.encoding
         listing.add_other_names(each, entries)
     totals = listing.totals({each: m.stats for each, m in measured.items()}, entries)
     report.body = {"config": policy.source, "totals": totals, "files": listing.file_entries(files, entries)}

@@ -17,6 +17,7 @@ from tensorcheck.formats.stores import open_handles
 from tensorcheck.formats.table import folder_format, open_file
 from tensorcheck.jobs.measure import read_block
 from tensorcheck.numerics.cast import cast
+from tensorcheck.numerics.decode import is_missing
 
 MOST_VALUES = 1 << 30
 
@@ -109,6 +110,8 @@ def _load(spec: str, tensor: Tensor) -> Array:
     values, fetcher = np.empty(tensor.shape, tensor.dtype.storage), Fetcher()
     for box in boxes.grid(boxes.whole(tensor.shape), tensor.source.tile) if tensor.gaps else tensor.source.blocks():
         values[box] = read_block(tensor.source, box, fetcher)
+    if tensor.missing is not None and is_missing(values, tensor.missing).any():
+        raise ReadError(f"{spec} has missing values, whose fill value an expression would take for data")
     if tensor.verify:
         tensor.verify()
     return values.view(tensor.dtype.to_numpy())

@@ -35,6 +35,7 @@ def test_scan_takes_paths_arrays_and_nested_mappings(tmp_path):
 def test_what_cannot_be_checked_is_not_ok():
     assert not tensorcheck.scan("absent.npy").ok
     assert not tensorcheck.scan({}).ok
+    assert not tensorcheck.scan([]).ok
     with pytest.raises(ValueError, match="must hold numbers"):
         tensorcheck.check_numerics(["a"])
 

@@ -100,3 +100,17 @@ def test_the_kernel_equals_its_twin(kernel):
         a = b * (1 + random.normal(0, 1e-3, length)).astype(np.float32)
         for tolerance in [(0, 0, 0, 0), (1e-3, 1e-5, 0, 0), (0, 0, 2**-11, 2**-25)]:
             assert kernel.compare(a, b, tolerance) == pytest.approx(twin.compare(a, b, tolerance), rel=1e-12)
+
+
+def test_records_match_whatever_their_files_are_called(cli):
+    for name in "ab":
+        np.save(name, np.ones(2, "f4, i2"))
+    assert cli("diff", "a.npy", "b.npy").code == 0
+
+
+def test_packing_is_part_of_a_tensor(cli):
+    for name, scale in (("a.h5", 0.01), ("b.h5", np.nan)):
+        with h5py.File(name, "w") as file:
+            file.create_dataset("x", data=[100]).attrs["scale_factor"] = scale
+    assert (cli("scan", "a.h5").code, cli("scan", "b.h5").code) == (0, 1)
+    assert "but in b.h5 packed" in cli("diff", "a.h5", "b.h5").said

@@ -94,3 +94,15 @@ def test_what_is_no_valid_expression_is_refused(expression):
 def test_a_huge_power_overflows_and_does_not_hang():
     with pytest.raises(tc.NumericsError, match="power"):
         tc.evaluate("9 ** 9 ** 9 ** 9", {})
+
+
+def test_reductions_neither_stall_nor_overflow_in_narrow_types():
+    assert tc.evaluate("sum(x)", tc.cast(np.ones(4096), "bf16")) == 4096
+    for x in (np.float16([300, -300, 0]), np.float32([3e20, -3e20, 0])):
+        assert tc.evaluate("layer_norm(x)", x)[0] == pytest.approx(1.5**0.5, rel=1e-3)
+
+
+def test_fill_values_are_not_taken_for_data(cli):
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", data=[1.0, -9999]).attrs["_FillValue"] = -9999.0
+    assert "missing values" in cli("eval", "mean(x)", "--input", "x=a.h5").said

@@ -177,3 +177,19 @@ def test_bad_destinations(cli, arguments, said):
     assert outcome.code == 2
     assert said in outcome.said
     assert np.load("a.npy") == np.load("b.npy") == 9
+
+
+def test_a_partial_cast_leaves_the_configuration_and_leftovers_are_named(cli):
+    os.mkdir("model")
+    save_file({"a": np.float32([1]), "big": np.float32([1e6])}, "model/1.safetensors")
+    Path("model/config.json").write_text('{"dtype": "float32"}')
+    assert cli("cast", "model", "--to", "fp16", "--exclude", "big", "-o", "new").code == 0
+    assert "float32" in Path("new/config.json").read_text()
+    os.rename("model/1.safetensors", "model/2.safetensors")
+    assert "also holds 1.safetensors" in cli("cast", "model", "--to", "bf16", "-o", "new", "--force").said
+
+
+def test_a_report_never_replaces_a_tensor_file(cli):
+    np.save("a.npy", [9.0])
+    assert cli("clip", "a.npy", "--value", 0, 1, "-o", "b.npy", "--report", "json:b.npy").code == 2
+    assert np.load("b.npy") == 1

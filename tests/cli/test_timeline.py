@@ -32,3 +32,20 @@ def test_a_slot_is_labelled_only_where_that_is_settled(cli):
     np.savez("step_1.npz", **parameters, **{"state.0.exp_avg": np.ones(2), "state.1.exp_avg": np.ones(3)})
     series = cli("timeline", "step_1.npz").report["series"]
     assert [(each["parameter"], each["inferred"]) for each in series[3:]] == [(None, False), ("b", True)]
+
+
+def test_files_of_one_step_are_one_checkpoint(cli):
+    for step, loss in ((100, 0.9), (200, 0.5), (300, 0.3)):
+        np.savez(f"loss{loss}_step{step}_model.npz", w=[np.nan if step == 300 else 1])
+        np.savez(f"optimizer_step{step}.npz", w=[np.inf if step >= 200 else 1])
+    report = cli("timeline", ".").report
+    assert ([each["step"] for each in report["checkpoints"]], report["timeline"]["last_clean"]) == (
+        [100, 200, 300],
+        "loss0.9_step100_model.npz",
+    )
+
+
+def test_optimizer_noise_is_no_jump(cli):
+    for step, noise in enumerate([1e-26, 2e-26, 1e-21]):
+        np.savez(f"step_{step}.npz", **{"state.0.exp_avg_sq": [1e-6], "state.1.exp_avg_sq": [noise]})
+    assert cli("timeline", ".", "--strict").code == 0

@@ -142,3 +142,9 @@ def test_the_inputs_are_safe_from_the_function():
     x = uniform()
     assert tc.gradcheck(lambda x: np.multiply(x, 2, out=x), x, vjp=lambda g, x: 2 * g)
     np.testing.assert_array_equal(x, uniform())
+
+
+def test_a_slope_that_rounding_hides_is_not_taken_for_zero():
+    assert (
+        tc.gradcheck(lambda x: 1e6 + x / 100, np.float32([0.2, 0.7]), vjp=lambda g, x: 0 * g).verdict == "inconclusive"
+    )

@@ -116,3 +116,18 @@ def test_framework_tensors_in_the_python_functions():
     x = torch.tensor([3.0, 4], dtype=torch.bfloat16, requires_grad=True)
     assert tc.global_norm([x, jnp.zeros(2)]) == tc.scan({"x": x}).to_dict()["totals"]["l2"] == 5
     assert tc.cast(x, torch.float16).dtype == np.float16
+
+
+def test_constant_arguments_are_passed_as_they_are():
+    x, mask = torch.ones(3, requires_grad=True), torch.tensor([0, -torch.inf, 0])
+    assert tc.gradcheck(lambda x, mask, dim, bias: (x + mask).softmax(dim), (x, mask, 0, None))
+
+
+def test_16_bit_noise_is_no_verdict():
+    torch.manual_seed(0)
+    small, keep = (torch.randn(3, 4, dtype=torch.float64) * 1e-3).bfloat16(), (torch.arange(256) < 255).bfloat16()
+    for function in (functional.normalize, lambda x: functional.rms_norm(x.float(), [4], eps=1e-6).to(x.dtype)):
+        assert tc.gradcheck(function, small).verdict != "fail"
+    assert not tc.gradcheck(
+        lambda x: (x * keep + (x * (1 - keep)).detach()).square().mean(), torch.randn(16, 256).bfloat16()
+    )

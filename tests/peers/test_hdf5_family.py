@@ -81,7 +81,7 @@ def test_pandas(cli, layout):
     frame = pd.DataFrame({"a": [3.0, np.nan], "n": [7, 8], "s": ["x", "y"]}, index=[0.5, 9.5])
     frame.to_hdf("a.h5", key="frame", format=layout)
     totals = cli("scan", "a.h5").totals
-    assert (totals["nan"], totals["global_norm"]) == (1, 3)
+    assert (totals["nan"], totals["global_norm"], totals["unwritten"]) == (1, 3, 0)
     assert cli("run", "a.h5", *CLIP, "--allow", "*:nan", "--in-place").code == 0
     pd.testing.assert_frame_equal(pd.read_hdf("a.h5"), frame.assign(a=[2, np.nan]))
 
@@ -116,3 +116,8 @@ def test_the_types_that_hdf5_2_added(cli):
     ]
     assert cli("clip", "a.h5", "--norm", 2.5, "--in-place").code == 0
     assert [tensor["l2"] for tensor in cli("scan", "a.h5").tensors.values()] == pytest.approx([2.5, 2.5])
+
+
+def test_the_older_keras_form_is_refused_a_type_that_it_cannot_load(cli):
+    dense().save("a.h5")
+    assert ".keras" in cli("cast", "a.h5", "--to", "bf16", "--in-place").said

@@ -166,3 +166,17 @@ def test_a_cast_module_still_runs(cli):
     cli("cast", "a.pt", "--to", "fp64", "--in-place")
     x = torch.ones(2, 4, dtype=torch.float64)
     torch.testing.assert_close(torch.load("a.pt", weights_only=False).eval()(x), model().double().eval()(x))
+
+
+def test_a_sparse_tensor_has_a_shape_and_may_repeat_an_index(cli):
+    for name, length in (("a.pt", 2), ("b.pt", 3)):
+        torch.save({"g": torch.sparse_coo_tensor([[0, 0]], [3.0, 3], (length,))}, name)
+    assert cli("diff", "a.pt", "b.pt").code == 1
+    assert "Coalesce" in cli("clip", "a.pt", "--norm", 1).said
+
+
+def test_appended_checkpoints_all_count(cli):
+    with open("a.pt", "wb") as file:
+        for value in (1.0, NAN):
+            torch.save({"w": torch.tensor([value])}, file, _use_new_zipfile_serialization=False)
+    assert cli("scan", "a.pt").tensors["1.w"]["nan"] == 1

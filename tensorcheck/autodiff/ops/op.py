@@ -28,3 +28,7 @@ SAMPLE_INPUTS = {
     "batch": ((2, 2, 3), -1.5, 1.5),
     "positive": ((2, 3), 0.5, 2.0),
 }
+
+
+def is_narrow(data: Any) -> bool:
+    return hasattr(data, "dtype") and data.dtype.itemsize < 4 and "float" in data.dtype.name

@@ -1,10 +1,11 @@
 """Ops that combine the values along some axes."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from tensorcheck.autodiff.ops.op import Op
+from tensorcheck.autodiff.ops.op import Op, is_narrow
 from tensorcheck.numerics.norms import slice_norms
 
 
@@ -61,7 +62,8 @@ def _logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
 
 
 def _spread(x: Any, axis: Any, eps: float) -> Any:
-    return np.sqrt(np.var(x, axis, keepdims=True) + eps)
+    norm = wide_norm(x - np.mean(x, axis, keepdims=True), axis)
+    return np.hypot(norm * np.sqrt(norm.size / np.size(x)), np.sqrt(eps)).astype(np.result_type(x, 1.0))
 
 
 def _layer_norm(x: Any, axis: Any = -1, eps: float = 1e-5) -> Any:
@@ -83,7 +85,25 @@ def _reducing(function: Any) -> Any:
     return lambda x, axis=None, keepdims=False: function(x, axis=axis, keepdims=keepdims)
 
 
-OPS = [
+def _in_float32(op: Op) -> Op:
+    """A long sum in a narrow type stops growing. As in the frameworks, only the result is narrow."""
+
+    def widened(arguments: Any) -> list[Any]:
+        return [x.astype(np.float32) if is_narrow(x) else x for x in arguments]
+
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        result, operands = op.forward(*widened(arguments), **keywords), arguments[: op.operands]
+        narrow = all(is_narrow(x) and x.dtype == operands[0].dtype for x in operands)
+        return result.astype(operands[0].dtype) if narrow else result
+
+    @functools.wraps(op.vjp)
+    def vjp(*arguments: Any, **keywords: Any) -> Any:
+        return op.vjp(*widened(arguments), **keywords)
+
+    return op._replace(forward=forward, vjp=vjp)
+
+
+_OPS = [
     Op("sum", _reducing(np.sum), _sum_vjp, "sum(x, axis=1)"),
     Op("mean", _reducing(np.mean), _mean_vjp, "mean(x, axis=0)"),
     Op("max", _reducing(np.max), _extreme_vjp, "max(x, axis=1)", complex=False),
@@ -113,3 +133,4 @@ OPS = [
     Op("layer_norm", _layer_norm, _layer_norm_vjp, "layer_norm(x)", complex=False),
     Op("matmul", np.matmul, _matmul_vjp, "batch @ w", 2),
 ]
+OPS = list(map(_in_float32, _OPS))

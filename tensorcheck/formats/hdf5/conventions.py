@@ -13,6 +13,7 @@ Attributes = dict[str, Any]
 FILL_ATTRIBUTES = ("_FillValue", "missing_value")
 _TELLING = {
     *FILL_ATTRIBUTES,
+    *("scale_factor", "add_offset"),
     *("CLASS", "NAME", "_NCProperties", "_Netcdf4Dimid", "_Netcdf4Coordinates", "coordinates", "bounds"),
     *("MATLAB_class", "MATLAB_empty", "MATLAB_sparse", "MATLAB_object_decode"),
     *("dtype", "encoding-type", "pandas_type", "PSEUDOATOM", "value_type", "shape"),
@@ -62,8 +63,10 @@ def is_placeholder(attributes: Attributes) -> bool:
     )
 
 
-def disguised_as(attributes: Attributes) -> str | None:
+def disguised_as(name: str, attributes: Attributes) -> str | None:
     """What a dataset of integers holds, if that is not numbers."""
+    if "/_i_" in f"/{name}" and "CLASS" in attributes:
+        return "PyTables' search index"
     if text(attributes, "MATLAB_class") == "char":
         return "text"
     if "PSEUDOATOM" in attributes or "MATLAB_object_decode" in attributes:
@@ -81,7 +84,6 @@ def declared_role(name: str, attributes: Attributes, group: Attributes) -> Role 
         or ("MATLAB_sparse" in group and last != "data")
         or ("pandas_type" in group and "values" not in last and not last.startswith("table"))
         or ("pandas_type" in group and last == "table.index")
-        or "/_i_" in f"/{name}"  # PyTables' search indexes.
     )
     return "index" if structure else None
 
@@ -103,3 +105,9 @@ def fill_values(attributes: Attributes, dtype: DType, *, netcdf: bool) -> tuple[
         return None, False
     held = [v for v in values if dtype.lowest <= v <= dtype.largest and (dtype.inexact or v == int(v))]
     return np.array(held, dtype.storage) if held else None, any(value != value for value in values)
+
+
+def packing(attributes: Attributes) -> dict[str, float]:
+    """The numbers with which netCDF's readers unpack the stored values."""
+    found = {name: np.asarray(attributes[name]) for name in ("scale_factor", "add_offset") if name in attributes}
+    return {name: float(value.item()) for name, value in found.items() if value.size == 1 and value.dtype.kind in "iuf"}

@@ -10,6 +10,7 @@ from tensorcheck.core import boxes, limits
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import DTYPES, DType
 from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.report import Finding
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import Gaps, ReadOptions, Tensor, TensorFile
 from tensorcheck.formats import records
@@ -61,7 +62,7 @@ class _Reader:
         attributes = conventions.attributes_of(dataset)
         if conventions.is_placeholder(attributes):
             return
-        if reason := "no dataspace" if dataset.shape is None else conventions.disguised_as(attributes):
+        if reason := "no dataspace" if dataset.shape is None else conventions.disguised_as(found.name, attributes):
             self.file.skip(found.name, reason)
             return
         self.coordinates.update(conventions.named_coordinates(found.name, attributes))
@@ -91,6 +92,11 @@ class _Reader:
             if attributes or self.netcdf:
                 netcdf = self.netcdf or conventions.is_netcdf(attributes)
                 tensor.missing, tensor.nan_is_fill = conventions.fill_values(attributes, dtype, netcdf=netcdf)
+            if packing := conventions.packing(attributes):
+                tensor.encoding = "packed, with " + " and ".join(f"{key} {value:.9g}" for key, value in packing.items())
+                if not all(map(math.isfinite, packing.values())):
+                    message = f"it is {tensor.encoding}, so that readers get NaN or Inf"
+                    self.file.warnings.append(Finding("nonfinite", "error", self.file.path, name, message))
             if written is not None and not inner and tensor.size:
                 tensor.gaps = _gaps(source, written, leaf)
             self.file.tensors.append(tensor)

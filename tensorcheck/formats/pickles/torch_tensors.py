@@ -15,7 +15,7 @@ from tensorcheck.core.source import Source
 from tensorcheck.core.tensor import Tensor
 from tensorcheck.formats.pickles.machine import Global, Object, Persistent
 from tensorcheck.formats.pickles.torch_sources import Dequantized, Negated, Unpacked
-from tensorcheck.formats.pickles.walk import Children, Indices, Node, Walk
+from tensorcheck.formats.pickles.walk import Children, Indices, Node, SparseValues, Walk
 from tensorcheck.formats.stores import Region, truncated
 from tensorcheck.formats.strided import Strided, checked_shape
 
@@ -87,7 +87,10 @@ class TorchReader:
             case "_rebuild_sparse_tensor":
                 layout = arguments[0].arguments[0].rpartition("_")[2].replace("b", "c")  # Blocks change nothing here.
                 names = _SPARSE_PARTS[layout]
-                return [(None, arguments[1][len(names)]), *zip(names, map(Indices, arguments[1]), strict=False)]
+                values, size, *coalesced = arguments[1][len(names) :]
+                shape = checked_shape(size.arguments[0] if type(size) is Object else size)
+                sparse = SparseValues(values, shape, may_repeat=layout == "coo" and coalesced != [True])
+                return [(None, sparse), *zip(names, map(Indices, arguments[1]), strict=False)]
             case "_rebuild_nested_tensor":
                 return [
                     (None, arguments[0]),

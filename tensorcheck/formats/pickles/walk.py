@@ -22,6 +22,7 @@ class Node(NamedTuple):
     value: Any
     order: tuple[int, ...] = ()
     role: Role | None = None
+    sparse: "SparseValues | None" = None
 
 
 class Walk:
@@ -39,6 +40,11 @@ class Walk:
         declared = "counter" if node.role == "optimizer" and tensor.name.endswith(".step") else node.role
         by_name = role_of(tensor.name, tensor.shape)
         tensor.role = declared if declared and (declared != "optimizer" or by_name != "counter") else by_name
+        if node.sparse:
+            tensor.encoding, tensor.may_repeat = (
+                f"sparse, of shape {words.shape(node.sparse.shape)}",
+                node.sparse.may_repeat,
+            )
         self._found.append((node.order, tensor))
 
     def warn_if_nonfinite(self, node: Node, value: float) -> None:
@@ -89,10 +95,12 @@ class Walk:
             role = "optimizer" if is_optimizer and key == "state" else parent.role
             if isinstance(value, Indices):
                 value, role = value.value, "index"
+            sparse = value if isinstance(value, SparseValues) else None
+            value = sparse.value if sparse else value
             if type(value) in (Object, list, tuple, Persistent) or (type(value) is float and not math.isfinite(value)):
                 part = _label(key, position)
                 name = f"{parent.name}.{part}" if parent.name and part else parent.name or part
-                yield Node(name, value, (*parent.order, position), role)
+                yield Node(name, value, (*parent.order, position), role, sparse)
 
 
 def _parameter_group(group: Any) -> dict[int, str | None]:
@@ -102,6 +110,14 @@ def _parameter_group(group: Any) -> dict[int, str | None]:
     if type(names) is list and len(names) == len(numbers) and all(type(name) is str for name in names):
         return dict(zip(numbers, names, strict=True))
     return dict.fromkeys(numbers)
+
+
+class SparseValues(NamedTuple):
+    """Marks a child as the values of a sparse tensor."""
+
+    value: Any
+    shape: tuple[int, ...]
+    may_repeat: bool
 
 
 class Indices(NamedTuple):

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Mapping
 from typing import Any
 
+from tensorcheck.core.dtypes import DType
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.formats.discover import Inputs
 from tensorcheck.formats.stores import Region, open_store
@@ -41,11 +42,19 @@ def rewritten(inputs: Inputs, edits: Mapping[TensorFile, Mapping[Tensor, Edit]])
             contents[index.located.path] = index.content | {"metadata": new}
     for path, _ in inputs.others:
         if os.path.basename(path) == "config.json":
-            beside = [each for file, each in casts.items() if os.path.dirname(file.path) == os.path.dirname(path)]
-            names = {dtype.name for each in beside for dtype in each.values()}
-            if len(names) == 1 and (name := names.pop()) in _MODEL_DTYPES and (config := _with_dtype(path, name)):
+            beside = [file for file in casts if os.path.dirname(file.path) == os.path.dirname(path)]
+            dtype = _model_dtype({tensor: casts[file].get(tensor) for file in beside for tensor in file.tensors})
+            if dtype and (config := _with_dtype(path, dtype)):
                 contents[path] = config
     return {path: (json.dumps(content, indent=2) + "\n").encode() for path, content in contents.items()}
+
+
+def _model_dtype(casts: Mapping[Tensor, DType | None]) -> str | None:
+    """A loader casts every weight to the configuration's type, which must not undo an --exclude."""
+    tied = {tensor.tie for tensor, dtype in casts.items() if dtype and tensor.tie}
+    weights = [t for t in casts if t.role == "data" and t.dtype.inexact and (casts[t] or t.tie not in tied)]
+    names = {(casts[tensor] or tensor.dtype).name for tensor in weights}
+    return name if any(casts.values()) and len(names) == 1 and (name := names.pop()) in _MODEL_DTYPES else None
 
 
 def _with_dtype(path: str, name: str) -> Any:

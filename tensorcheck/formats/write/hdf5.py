@@ -105,6 +105,8 @@ class Writer(writer.Writer):
             raise WriteError(f"{tensor.name} is a field of a record, where HDF5 cannot name {dtype}")
         if self.file.origin.netcdf and (dtype.narrow or not dtype.in_numpy or dtype.kind in ("complex", "bool")):
             raise WriteError(f"netCDF has no {dtype}. Write an .npz or .safetensors file")
+        if not dtype.in_numpy and ("layer_names" in dataset.file.attrs or "model_weights" in dataset.file):
+            raise WriteError(f"Keras's older .h5 form has no {dtype}. Save the model as .keras, and cast that")
         new.types[leaf.path] = _stored_type(dtype, leaf.raw)
         attributes = conventions.attributes_of(dataset.id)
         if "MATLAB_class" in attributes:

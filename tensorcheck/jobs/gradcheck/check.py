@@ -120,9 +120,9 @@ def _verdict(problem: Problem, columns: Sequence[Column], search: Search | None,
     largest = max((column.size for column in judged), default=0)
     # A column that is all but zero is judged on the scale of the others, or is simply right to be zero.
     shares = [
-        0
-        if c.size < problem.epsilon / 8 and c.size <= c.resolution < np.inf
-        else c.resolution / max(c.size, largest / 10)
+        c.resolution
+        if c.size <= min(c.resolution, problem.epsilon / 8) and c.resolution < min(problem.epsilon**0.5, _USEFUL)
+        else c.resolution / np.maximum(c.size, largest / 10)
         for c in judged
     ]
     resolved = [share for share in shares if share <= _USEFUL]
@@ -165,6 +165,9 @@ def _verdict(problem: Problem, columns: Sequence[Column], search: Search | None,
             "verdict": "inconclusive",
             "message": f"{len(columns) - len(resolved):,} of {words.count(len(columns), 'element')} {reason}",
         }
+    if search and not search.elementwise and search.resolution > max(1, 0.03 * math.sqrt(problem.x.size)):
+        message = "projections of so many elements are lost in the function's noise. Try float64, or a smaller input"
+        return entry | {"verdict": "inconclusive", "message": message}
     if search and search.unexplained and not kinks:
         return entry | {
             "verdict": "inconclusive",

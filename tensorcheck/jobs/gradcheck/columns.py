@@ -39,6 +39,8 @@ class Column(NamedTuple):
     @property
     def resolution(self) -> float:
         """The tolerance at its largest entry."""
+        if not self.size:
+            return float(self.tolerance[:-1].min())
         return float(self.tolerance[np.maximum(np.abs(self.analytic), np.abs(self.numeric))[:-1].argmax()])
 
 
@@ -86,7 +88,9 @@ class Judge:
             estimate = differences.quick(line, step)
             size = np.abs(estimate.slope).max()
             if np.isfinite(estimate.error).all() and estimate.kink.max() <= 30 * self.close * size:
-                column = compare(estimate, np.where(estimate.slope == 0, 0, (self.close - self.slack) * size))
+                # Outputs that all stand still may only be rounding a slope away.
+                at_rest = 0 if size else line.rounding(line.y) / step
+                column = compare(estimate, np.where(estimate.slope == 0, at_rest, (self.close - self.slack) * size))
                 if not column.wrong.any():
                     return column
                 # No noise or fine feature could hide under so tight a bar, at two unrelated steps.

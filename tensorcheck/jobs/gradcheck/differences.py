@@ -138,6 +138,8 @@ def _noise(line: Line) -> Array:
         if step * _WINDOW[-1] > 2 * top or not open_.any():
             break
         window = _window(line, step)
+        # No rounding is this coarse: the window has outgrown the function's features.
+        open_ &= ~((window.most_noise > line.largest_output / 64) & (window.most_noise > 8 * noise))
         small = (window.noise < 0.03 * window.reach) | (window.noise < 1e-5 * line.largest_output)
         level = open_ & small & (window.noise < 4 * previous.noise)
         noise = np.where(level, np.fmax(noise, np.fmax(window.noise, previous.noise)), noise)

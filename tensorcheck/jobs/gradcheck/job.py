@@ -33,6 +33,8 @@ def report_of(checks: Sequence[Entry]) -> Report:
             report.notes.append(
                 f"In {name}, noise left {words.count(entry['unresolved'], 'element')} without a verdict"
             )
+        if entry["verdict"] == "pass" and entry["resolution"] > 0.1:
+            report.notes.append(f"In {name}, an error in a few elements could hide in the noise. Float64 would show it")
         if entry["kinks"]:
             report.notes.append(f"Skipped in {name}, as they lie on a kink or a jump: {words.listing(entry['kinks'])}")
     return report

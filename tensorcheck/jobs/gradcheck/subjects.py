@@ -83,6 +83,10 @@ class Function(Subject):
 
     def __init__(self, function: Callable[..., Any], vjp: Callable[..., Any] | None, device: str | None) -> None:
         self.function, self.vjp, self.device = function, vjp, device
+        self.constants: dict[int, Any] = {}  # Arguments that are passed as the caller gave them, by position.
+
+    def arguments(self, inputs: Sequence[Array]) -> list[Any]:
+        return [self.constants[at] if at in self.constants else self.convert(x) for at, x in enumerate(inputs)]
 
     def convert(self, values: Array) -> Any:
         return values.copy()  # The function may write into its arguments.
@@ -105,7 +109,7 @@ class Function(Subject):
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         with user_code("the function"), self.mode(inputs):
-            return list(map(self.restore, self.outputs_of(self.function(*map(self.convert, inputs)))))
+            return list(map(self.restore, self.outputs_of(self.function(*self.arguments(inputs)))))
 
     def pullback(self, inputs: Sequence[Array]) -> Pullback:
         if self.vjp is None:
@@ -124,7 +128,7 @@ class Function(Subject):
         raise NotImplementedError
 
     def _call_vjp(self, vjp: Callable[..., Any], inputs: Sequence[Array], g: Sequence[Any]) -> Sequence[Any]:
-        result = vjp(g[0] if len(g) == 1 else tuple(g), *map(self.convert, inputs))
+        result = vjp(g[0] if len(g) == 1 else tuple(g), *self.arguments(inputs))
         several = isinstance(result, tuple) or (
             isinstance(result, list) and (len(inputs) > 1 or hasattr(result[0], "shape"))
         )
@@ -155,16 +159,19 @@ class TorchFunction(Function):
         return super().restore(value.cpu() if hasattr(value, "cpu") else value)
 
     def differentiate(self, inputs: Sequence[Array]) -> Pullback:
-        leaves = [self.convert(x).requires_grad_(is_inexact(x)) for x in inputs]
+        leaves = self.arguments(inputs)
+        varying = [at for at, x in enumerate(inputs) if is_inexact(x) and at not in self.constants]
+        wanted = [leaves[at].requires_grad_() for at in varying]
         with self.torch.enable_grad():
-            outputs = self.outputs_of(self.function(*(leaf.clone() for leaf in leaves)))
+            outputs = self.outputs_of(
+                self.function(*(leaf.clone() if at in varying else leaf for at, leaf in enumerate(leaves)))
+            )
         live = [at for at, output in enumerate(outputs) if getattr(output, "requires_grad", False)]
 
         def pull(cotangents: Sequence[Any]) -> Sequence[Any]:
-            wanted = [leaf for leaf in leaves if leaf.requires_grad]
             pairs = [outputs[at] for at in live], wanted, [cotangents[at] for at in live]
             found = iter(self.torch.autograd.grad(*pairs, retain_graph=True, allow_unused=True) if live else ())
-            gradients = [next(found, None) if leaf.requires_grad else None for leaf in leaves]
+            gradients = [next(found, None) if at in varying else None for at in range(len(leaves))]
             return [None if gradient is None else gradient.to_dense() for gradient in gradients]
 
         return pull
@@ -186,7 +193,10 @@ class JaxFunction(Function):
         return home.enable_x64(True)  # type: ignore[no-any-return]
 
     def differentiate(self, inputs: Sequence[Array]) -> Pullback:
-        outputs, back = self.jax.vjp(lambda *xs: self.outputs_of(self.function(*xs)), *map(self.convert, inputs))
+        outputs, back = self.jax.vjp(
+            lambda *xs: self.outputs_of(self.function(*(self.constants.get(at, x) for at, x in enumerate(xs)))),
+            *map(self.convert, inputs),
+        )
 
         def pull(cotangents: Sequence[Any]) -> Sequence[Any]:
             # JAX's complex gradient is the conjugate of ours, of the conjugate cotangent.
@@ -206,7 +216,7 @@ def _import(name: str) -> Any:
 
 def function_subject(
     function: Any, vjp: Any, *, framework: str | None = None, device: str | None = None, samples: Sequence[Any] = ()
-) -> Subject:
+) -> Function:
     """`samples` are the inputs as the caller gave them, whose types may tell the framework."""
     framework = framework or _framework_of(function, vjp, samples)
     if framework == "numpy" and vjp is None:

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tensorcheck.core import words
 from tensorcheck.core.errors import UsageError, WriteError, cause_of
 from tensorcheck.core.locations import Url
-from tensorcheck.core.report import Report
+from tensorcheck.core.report import Finding, Report
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.formats import table
+from tensorcheck.formats.discover import discover
 from tensorcheck.formats.write import companions
 from tensorcheck.formats.write.sinks import Sink
 from tensorcheck.formats.write.staging import Staging
@@ -98,6 +100,12 @@ class Outputs:
                 self.report.errors.append(file.problems[-1])
         if self.report.errors:
             raise Stopped
+        if self.folder and os.path.isdir(self.folder):
+            replaced = set(map(os.path.normpath, self.places.values()))
+            stale = [name for path, name in discover([self.folder]).files if os.path.normpath(path) not in replaced]
+            if stale:
+                message = f"it also holds {words.listing(stale)}, which a loader may take instead. They are not deleted"
+                self.report.findings.append(Finding("leftover", "warning", self.folder, None, message))
 
     @contextmanager
     def staging(self) -> Iterator[None]:

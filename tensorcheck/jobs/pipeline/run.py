@@ -127,6 +127,11 @@ class Run:
                 self.left_alone.setdefault(flow, reason)
             else:
                 chosen.append(flow)
+                if flow.tensor.may_repeat and not casting:
+                    message = (
+                        f"{step} bounds its stored values, but those at a repeated index add up. Coalesce it first"
+                    )
+                    self.find("bound", "warning", flow, message)
         if not chosen:
             self.settle()
             reasons = "; ".join(sorted(set(self.left_alone.values())))

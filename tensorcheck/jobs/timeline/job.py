@@ -44,13 +44,15 @@ class Series:
 def timeline(paths: Sequence[str], selection: Selection, policy: Policy, engine: Engine) -> Report:
     report = Report("timeline")
     run = _Run(report, engine)
-    for path in checkpoints(paths, selection.exclude_files, report):
+    for parts in checkpoints(paths, selection.exclude_files, report):
         with open_handles():
             scan = Report("scan")
-            opened = open_paths([path], selection, engine, scan)
+            opened = open_paths(parts, selection, engine, scan)
             scan_files(opened.files, selection, policy, engine, scan)
             run.add(
-                path, dict(zip(opened.files, (located.relative for located in opened.inputs.files), strict=True)), scan
+                parts[0],
+                dict(zip(opened.files, (located.relative for located in opened.inputs.files), strict=True)),
+                scan,
             )
     report.body = run.summary()
     return report
@@ -78,7 +80,7 @@ class _Run:
         ]
         failures = {(f.file, f.tensor): f for f in scan.findings if f.severity == "error"}
         typical, slots, new, jumps, spread = self._typical_sizes(), owners(list(files)), [], [], 0
-        for key, file, tensor, entry in _followed(files, scan):
+        for key, file, tensor, entry in _followed(files, scan, step_of(path)):
             series = self.series.setdefault(key, Series(tensor.role))
             series.owner = series.owner or slots.get(tensor.name)
             failure = failures.get((file.path, tensor.name))
@@ -183,11 +185,14 @@ class _Run:
         }
 
 
-def _followed(files: Mapping[TensorFile, str], scan: Report) -> list[tuple[str, TensorFile, Tensor, Entry]]:
+def _followed(
+    files: Mapping[TensorFile, str], scan: Report, step: int | None
+) -> list[tuple[str, TensorFile, Tensor, Entry]]:
     """The float tensors, each under a key that is the same in every checkpoint."""
     counts = Counter(tensor.name for file in files for tensor in file.tensors)
     followed = []
     for (file, relative), listed in zip(files.items(), scan.body["files"], strict=True):
+        label = re.sub(rf"(?<!\d)0*{step}(?!\d)", "*", relative)
         tensors = {tensor.name: tensor for tensor in file.tensors}
         for entry in listed["tensors"]:
             if (tensor := tensors[entry["name"]]).dtype.inexact and "same_as" not in entry:
@@ -195,7 +200,7 @@ def _followed(files: Mapping[TensorFile, str], scan: Report) -> list[tuple[str, 
                 key = (
                     "tensor"
                     if named_after_file
-                    else f"{relative}:{tensor.name}"
+                    else f"{label}:{tensor.name}"
                     if counts[tensor.name] > 1
                     else tensor.name
                 )
@@ -210,8 +215,9 @@ def _jump(key: str, series: Series, now: tuple[float, float], typical: Mapping[s
     ratio = max(now[0] / series.peak[0], now[1] / series.peak[1])
     limit = JUMP_OF_SQUARES if series.role == "optimizer" and _SQUARES.search(key) else JUMP
     # What has only just left zero may grow at any rate, until it is well beyond the size of its kind.
-    just_started = series.nonzero < 2 and now[0] < limit / 10 * typical[_kind(key, series.role)]
-    return ratio if ratio >= limit and not just_started else None
+    # So may optimizer state, which for some parameters is only rounding noise.
+    floor = limit / 10 if series.nonzero < 2 else 10 if series.role == "optimizer" else 0
+    return ratio if ratio >= limit and now[0] >= floor * typical[_kind(key, series.role)] else None
 
 
 def _belonging(series: Series) -> str:

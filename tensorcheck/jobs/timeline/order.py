@@ -24,8 +24,11 @@ def step_of(path: str) -> int | None:
     return int(numbers[-1]) if numbers else None
 
 
-def checkpoints(paths: Sequence[str], exclude_files: Sequence[str], report: Report) -> list[str]:
-    """One folder stands for the numbered files and folders in it. Names such as last.pt go to the end."""
+def checkpoints(paths: Sequence[str], exclude_files: Sequence[str], report: Report) -> list[list[str]]:
+    """Each checkpoint's paths: model_100.pt and optimizer_100.pt are one.
+
+    One folder stands for the numbered files and folders in it. Names such as last.pt go to the end.
+    """
     if len(paths) == 1:
         is_index = paths[0].endswith(".json")
         inputs = discover(paths, exclude_files)
@@ -42,6 +45,22 @@ def checkpoints(paths: Sequence[str], exclude_files: Sequence[str], report: Repo
             paths = [*numbered, *(child for child in children - numbered if _LAST.search(_name(child)))]
             if unplaced := sorted(children.difference(paths)):
                 report.notes.append(f"Not checked, as their names give no place in the run: {words.listing(unplaced)}")
-    return sorted(
-        set(paths), key=lambda path: (step_of(path) is None and bool(_LAST.search(_name(path))), natural_key(path))
-    )
+    ordered = sorted(set(paths), key=natural_key)
+    final = [path for path in ordered if step_of(path) is None and _LAST.search(_name(path))]
+    ordered = [path for path in ordered if path not in final]
+    if len({os.path.dirname(path.rstrip("/")) for path in ordered}) > 1 or None in map(_time, ordered):
+        return [[path] for path in ordered + final]
+    moments: dict[tuple[int, ...], list[str]] = {}
+    for path in ordered:
+        moments.setdefault(_time(path) or (), []).append(path)
+    return [*(moments[time] for time in sorted(moments)), *([path] for path in final)]
+
+
+def _time(path: str) -> tuple[int, ...] | None:
+    """The epoch and the step, where the name leaves no doubt about them."""
+    name = _name(path)
+    stated = [
+        int(found[1]) for word in ("epoch", "step|iter") if (found := re.search(rf"(?:{word})\D{{0,7}}(\d+)", name))
+    ]
+    numbers = re.findall(r"\d+", name)
+    return tuple(stated) if stated else (int(numbers[0]),) if len(numbers) == 1 else None

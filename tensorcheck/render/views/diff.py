@@ -13,7 +13,12 @@ def summary(report: Report) -> str:
     parts = [f"{totals['different']:,} of {words.count(totals['tensors'], 'tensor')} different"] * bool(
         totals["different"]
     )
-    labels = {"extra": "only in A", "missing": "only in B", "shape": "of another shape"}
+    labels = {
+        "extra": "only in A",
+        "missing": "only in B",
+        "shape": "of another shape",
+        "encoding": "encoded otherwise",
+    }
     parts += [f"{rules[rule]:,} {label}" for rule, label in labels.items() if rules[rule]]
     if parts or not totals["tensors"]:
         return ", ".join(parts)

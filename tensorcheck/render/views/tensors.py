@@ -103,7 +103,13 @@ def remarks(report: Report) -> Page:
     entries = [entry for file in report.body["files"] for entry in file["tensors"]]
     allowed = [f"{entry['allowed']} in {entry['name']}" for entry in entries if "allowed" in entry]
     tied = [f"{entry['name']} is {entry['same_as']}" for entry in entries if "same_as" in entry]
-    lists = {"Allowed": allowed, "Skipped, as they are not numbers": skipped, "Counted once": tied}
+    encoded = [f"{entry['name']} ({entry['encoding']})" for entry in entries if "encoding" in entry]
+    lists = {
+        "Allowed": allowed,
+        "Measured as stored": encoded,
+        "Skipped, as they are not numbers": skipped,
+        "Counted once": tied,
+    }
     return [dim(f"{title}: {words.listing(items)}") for title, items in lists.items() if items]
 
 
