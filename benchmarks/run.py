@@ -31,6 +31,50 @@ def scan(folder, rounds):
         row(title, *cost(ours), ratio(numpy, ours), ratio(ours, floor))
 
 
+def types(folder, rounds):
+    heading("2 GiB", "time", "memory", "over the floor", "over clean float32")
+    clean = tensorcheck("scan", input_file(folder, "float32-2G.npy"))
+    for title, name in {
+        "float32": "float32-2G.npy",
+        "float64": "float64-2G.npy",
+        "float16": "float16-2G.npy",
+        "bfloat16": "bfloat16-2G-64.safetensors",
+        "float8_e4m3fn": "float8_e4m3fn-2G.safetensors",
+        "int32": "int32-2G.npy",
+        "float32, 1% NaN": "float32-2G-somenan.npy",
+        "float32, all NaN": "float32-2G-allnan.npy",
+    }.items():
+        path = input_file(folder, name)
+        commands = {"ours": tensorcheck("scan", path), "floor": peer("floor", path), "clean": clean}
+        ours, floor, float32 = race(commands, rounds, failing=["ours"] if "nan" in name else []).values()
+        row(title, *cost(ours), ratio(ours, floor), ratio(ours, float32))
+
+
+def peers(folder, rounds):
+    heading("1 GiB float32, 32 tensors", "time", "memory", "over our scan of safetensors")
+    path, checkpoint = (input_file(folder, f"float32-1G-32.{extension}") for extension in ("safetensors", "pt"))
+    commands = {
+        "tensorcheck, safetensors": tensorcheck("scan", path),
+        "tensorcheck, PyTorch checkpoint": tensorcheck("scan", checkpoint),
+        "the NumPy script": peer("numpy_scan", path),
+        "the PyTorch script": peer("torch_scan", path),
+        "weightlens": [Path(sys.executable).with_name("weightlens"), "analyze", path],
+    }
+    timings = race(commands, rounds)
+    for title, timing in timings.items():
+        row(title, *cost(timing), ratio(timing, next(iter(timings.values()))))
+
+    heading("cold cache", "time", "memory", "over the floor")
+    commands = {"ours": tensorcheck("scan", path), "floor": peer("floor", path)}
+    ours, floor = race(commands, rounds, before=lambda: evict(path)).values()
+    row("1 GiB float32 safetensors", *cost(ours), ratio(ours, floor))
+
+
+def evict(path):
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def write(folder, rounds):
     heading("1 GiB float32 safetensors", "time", "memory", "faster than the PyTorch script", "over a copy with fsync")
     path, out = input_file(folder, "float32-1G-32.safetensors"), folder / "out.safetensors"
@@ -83,7 +127,7 @@ def scale(folder, rounds):
     row("200,000 tensors, as JSON", *cost(many), "20,000 tensors", ratio(many, few))
 
 
-SUITES = {suite.__name__: suite for suite in [scan, write, diff, scale]}
+SUITES = {suite.__name__: suite for suite in [scan, types, peers, write, diff, scale]}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

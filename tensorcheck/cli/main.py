@@ -1,5 +1,6 @@
 """The entry point. It loads only the command that is run, and maps every way of ending to an exit code."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -99,5 +100,11 @@ def run() -> None:
     gc.set_threshold(2_000_000, 50, 100)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that unfinished outputs are removed.
     code = main(sys.argv[1:])
-    gc.freeze()
-    sys.exit(code)
+    if sys.argv[1:2] == ["gradcheck"] or not sys.modules.keys().isdisjoint(
+        ("fsspec", "distributed", "zarr", "coverage")
+    ):
+        sys.exit(code)  # Other people's code may have cleaning up to do.
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(code)  # Taking the interpreter apart would add a tenth to a short run.

@@ -10,8 +10,8 @@ from tensorcheck.core.dtypes import Array
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 
-BLOCK_BYTES = 1 << 20  # Small enough to be in the cache still when the kernel reads it.
-BLOCK_VALUES = 1 << 19  # Bounds the temporaries of work that widens small types.
+BLOCK_BYTES = 1 << 21  # Still in the cache when the kernel reads it. Smaller ones spend more on handing over the GIL.
+BLOCK_VALUES = 1 << 20  # Bounds the temporaries of work that widens small types.
 
 
 def whole(shape: Shape) -> Box:

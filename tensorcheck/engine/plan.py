@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tensorcheck.core.boxes import BLOCK_BYTES, Box
 from tensorcheck.core.source import Extent, Source
 
-TASK_BLOCKS = 8
+TASK_BLOCKS = 4
 TASK_BYTES = TASK_BLOCKS * BLOCK_BYTES
 TASK_TENSORS = 1024
 WORTH_SKIPPING = 1 << 15  # A smaller gap between two tensors is cheaper to read than to leave out.

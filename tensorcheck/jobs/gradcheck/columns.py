@@ -89,7 +89,7 @@ class Judge:
             size = np.abs(estimate.slope).max()
             if np.isfinite(estimate.error).all() and estimate.kink.max() <= 30 * self.close * size:
                 # Outputs that all stand still may only be rounding a slope away.
-                at_rest = 0 if size else line.rounding(line.y) / step
+                at_rest = 0 if size or analytic.any() else line.rounding(line.y) / step
                 column = compare(estimate, np.where(estimate.slope == 0, at_rest, (self.close - self.slack) * size))
                 if not column.wrong.any():
                     return column
