@@ -58,7 +58,7 @@ def peers(folder, rounds):
         "tensorcheck, PyTorch checkpoint": tensorcheck("scan", checkpoint),
         "the NumPy script": peer("numpy_scan", path),
         "the PyTorch script": peer("torch_scan", path),
-        "weightlens": [Path(sys.executable).with_name("weightlens"), "analyze", path],
+        "weightlens": [Path(sys.executable).with_name("lens"), "analyze", path],
     }
     timings = race(commands, rounds)
     for title, timing in timings.items():

@@ -72,7 +72,9 @@ class ClusterEngine(Engine):
                 raise ClusterError(f"the cluster has no workers. Start some with `dask worker {self.address}`")
             time.sleep(0.2)
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
+    def map(
+        self, function: Callable[[Item], Result], items: Iterable[Item], *, tiny: bool = False
+    ) -> Generator[Result, None, None]:
         remaining, running = iter(items), deque[Any]()
         threads, window = REMOTE_THREADS // 2 if self.remote else 1, 0
         try:

@@ -15,6 +15,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 REMOTE_THREADS = 16
+_TINY_BYTES = 1 << 15
 
 
 class Failure(NamedTuple):
@@ -99,8 +100,8 @@ class Engine:
     def fold(self, jobs: Sequence[Job], label: str) -> list[Any]:
         """Each job's merged result: a Failure if it could not be read, or None if it has no blocks."""
         merged: dict[int, Any] = {}
-        self.progress.begin(label, sum(job.nbytes for job in jobs))
-        outcomes = self.map(run_task, plan(jobs))
+        self.progress.begin(label, nbytes := sum(job.nbytes for job in jobs))
+        outcomes = self.map(run_task, plan(jobs), tiny=nbytes < _TINY_BYTES * len(jobs))
         try:
             for results, done in outcomes:
                 for position, result in results.items():
@@ -115,8 +116,13 @@ class Engine:
         """For work that reads a tensor in an order of its own."""
         return list(self.map(_attempt, calls))
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
-        return map_on_threads(function, items, REMOTE_THREADS if self.remote and not self._chosen else self.threads)
+    def map(
+        self, function: Callable[[Item], Result], items: Iterable[Item], *, tiny: bool = False
+    ) -> Generator[Result, None, None]:
+        """With `tiny`, the work is mostly Python's, and threads would only take turns at the GIL."""
+        if self.remote:
+            return map_on_threads(function, items, self.threads if self._chosen else REMOTE_THREADS)
+        return map_on_threads(function, items, 1 if tiny else self.threads)
 
 
 def map_on_threads(

@@ -37,7 +37,7 @@ def plan(jobs: Sequence[Job]) -> Iterator[Task]:
             yield from _cut(list(group))
             continue
         for position, job in group:
-            blocks = _first(job.source.blocks(), 2)
+            blocks = list(islice(job.source.blocks(), 2))
             if len(blocks) == 2:
                 yield from batch.flush()
                 yield from _cut([(position, job)])
@@ -49,17 +49,13 @@ def plan(jobs: Sequence[Job]) -> Iterator[Task]:
     yield from batch.flush()
 
 
-def _first(items: Iterable[Any], count: int) -> list[Any]:
-    return list(islice(items, count))
-
-
 def _cut(fields: list[tuple[int, Job]]) -> Iterator[Task]:
     """The tasks of one large tensor, or of the fields of one array of records."""
     if fields[0][1].source.sequential:
         yield Task(_InTurn(fields))
         return
     remaining = iter(_InTurn(fields))
-    while pieces := _first(remaining, TASK_BLOCKS * len(fields)):
+    while pieces := list(islice(remaining, TASK_BLOCKS * len(fields))):
         first, last = (job.source.extent(box) for _, job, box in (pieces[0], pieces[-1]))
         yield Task(pieces, first and last and (first[0], first[1], last[2]))
 
