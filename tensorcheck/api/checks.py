@@ -46,7 +46,8 @@ def diff(a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None
     Values pass if |a - b| <= atol + rtol·|b|. With neither given, they must be equal, or one rounding apart
     if their float types differ.
     """
-    from tensorcheck.jobs import diff as comparison
+    from tensorcheck.jobs.diff import job as comparison
+    from tensorcheck.jobs.diff.names import Side
 
     if not all(value is None or 0 <= value < math.inf for value in (rtol, atol)):
         raise UsageError("rtol and atol must be finite, and 0 or more")
@@ -55,7 +56,7 @@ def diff(a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None
         first, second = (
             comparison.open_side(os.fspath(side), Selection(), engine, report)
             if isinstance(side, str | os.PathLike)
-            else comparison.Side(label, {memory.read_value(side): ""})
+            else Side(label, {memory.read_value(side): ""})
             for label, side in (("a", a), ("b", b))
         )
         return comparison.diff_sides(first, second, Selection(), comparison.Settings(rtol, atol), engine, report)

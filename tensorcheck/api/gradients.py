@@ -9,7 +9,7 @@ from tensorcheck.core.errors import NumericsError, UsageError
 from tensorcheck.core.report import Entry
 from tensorcheck.formats.memory import as_array
 from tensorcheck.jobs import evaluate as evaluation
-from tensorcheck.jobs.gradcheck import job, subjects
+from tensorcheck.jobs.gradcheck import frameworks, job, subjects
 from tensorcheck.jobs.gradcheck.check import Options, check
 from tensorcheck.render import render
 from tensorcheck.render.page import ViewOptions
@@ -69,7 +69,7 @@ def gradcheck(fn: str | Callable[..., Any], inputs: Any, *, vjp: Callable[..., A
             inputs, names[:count] if len(names) >= count else [f"x{at}" if count > 1 else "x" for at in range(count)]
         )
     devices = [str(x.device) for x in given.values() if hasattr(x, "detach") and x.device.type != "cpu"]
-    subject = subjects.function_subject(fn, vjp, device=next(iter(devices), None), samples=list(given.values()))
+    subject = frameworks.function_subject(fn, vjp, device=next(iter(devices), None), samples=list(given.values()))
     subject.constants = _constants(list(given.values()))
     placeholders: dict[str, Any] = {
         name: False if at in subject.constants else x for at, (name, x) in enumerate(given.items())

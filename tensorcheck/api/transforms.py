@@ -19,10 +19,11 @@ from tensorcheck.formats import memory
 from tensorcheck.formats.write.sinks import ArraySink
 from tensorcheck.jobs.inputs import Selected
 from tensorcheck.jobs.pipeline.flow import Flow
+from tensorcheck.jobs.pipeline.groups import Group
 from tensorcheck.jobs.pipeline.job import plan_steps, write_pass
 from tensorcheck.jobs.pipeline.run import Run, Settings, Step, Stopped
 from tensorcheck.jobs.pipeline.steps.cast import Cast
-from tensorcheck.jobs.pipeline.steps.clip_norm import ClipNorm, Group
+from tensorcheck.jobs.pipeline.steps.clip_norm import ClipNorm
 from tensorcheck.jobs.pipeline.steps.clip_value import ClipValue
 from tensorcheck.numerics.cast import OVERFLOW_POLICIES
 

@@ -8,7 +8,7 @@ from tensorcheck.cli import options
 from tensorcheck.cli.output import reporting
 from tensorcheck.core.report import Report
 from tensorcheck.engine.engine import Engine
-from tensorcheck.jobs.diff import Settings, diff_paths
+from tensorcheck.jobs.diff.job import Settings, diff_paths
 from tensorcheck.jobs.inputs import Selection
 
 

@@ -12,7 +12,7 @@ from tensorcheck.cli.output import reporting
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.report import Problem, Report
 from tensorcheck.core.tensor import ReadOptions
-from tensorcheck.jobs.gradcheck import job, loader, subjects
+from tensorcheck.jobs.gradcheck import frameworks, job, loader, subjects
 from tensorcheck.jobs.gradcheck.check import Options, check
 from tensorcheck.jobs.specs import read_inputs
 
@@ -23,7 +23,7 @@ from tensorcheck.jobs.specs import read_inputs
 @click.option("--expr", type=options.Parsed("EXPR", Expression), help="An expression of built-in ops.")
 @click.option("--fn", metavar="FILE.py:NAME", help="Your own function. It is imported and run.")
 @click.option("--vjp", metavar="NAME", help="A NumPy function's gradient, called as vjp(g, *inputs).")
-@click.option("--framework", type=click.Choice(subjects.FRAMEWORKS), help="If it cannot be told from the function.")
+@click.option("--framework", type=click.Choice(frameworks.FRAMEWORKS), help="If it cannot be told from the function.")
 @click.option("--device", metavar="NAME", help="For PyTorch, such as cuda.")
 @arrays.specs
 @arrays.dtype
@@ -84,7 +84,7 @@ def _check_function(fn: str, inputs: dict[str, Array], tuning: Options, vjp: str
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What the function prints must not spoil the report.
             function = loader.load(fn)
-            subject = subjects.function_subject(function, vjp and loader.load(vjp, fn), **where)
+            subject = frameworks.function_subject(function, vjp and loader.load(vjp, fn), **where)
             inputs = {name: inputs[name] for name in subjects.in_call_order(function, list(inputs))}
             return job.report_of([check(fn, subject, inputs, tuning)])
     except subjects.UserCodeError as error:

@@ -87,7 +87,7 @@ class Fetcher:
             # Some CPUs copy at a third of their speed unless source and destination are aligned alike.
             memory = np.empty(stop - start + 2 * PAGE, np.uint8)
             self._buffer = memory[-memory.__array_interface__["data"][0] % PAGE :]
-        self._store = None
+        self._store = self.decoded = None  # It may be a view of the buffer.
         store.read_into(start, self._buffer[: stop - start].data)
         self._store, self._start, self._stop = store, start, stop
 

@@ -61,7 +61,7 @@ class TensorFile:
     tensors: list[Tensor] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)  # Members that are not numbers.
     problems: list[Problem] = field(default_factory=list)  # Members that cannot be read.
-    warnings: list[Finding] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)  # What the header alone shows.
     # By the prefix of an optimizer's names: each of its groups' parameter numbers, with their names if it saved them.
     optimizers: dict[str, list[dict[int, str | None]]] = field(default_factory=dict)
     origin: Any = None  # What the format's writer needs to know.
@@ -73,7 +73,7 @@ class TensorFile:
         self.problems.append(Problem(self.path, name, message))
 
     def warn(self, rule: str, name: str | None, message: str) -> None:
-        self.warnings.append(Finding(rule, "warning", self.path, name, message))
+        self.findings.append(Finding(rule, "warning", self.path, name, message))
 
 
 class ReadOptions(NamedTuple):

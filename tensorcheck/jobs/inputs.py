@@ -101,7 +101,7 @@ def select(files: Sequence[TensorFile], selection: Selection, report: Report) ->
 def report_unreadable(files: Sequence[TensorFile], selection: Selection, report: Report) -> None:
     for file in files:
         report.errors += [p for p in file.problems if p.tensor is None or selection.may_reach(p.tensor)]
-        report.findings += [w for w in file.warnings if w.tensor is None or selection.selects(w.tensor)]
+        report.findings += [w for w in file.findings if w.tensor is None or selection.selects(w.tensor)]
         if not file.tensors and not file.problems:
             report.notes.append(f"{file.path} holds no tensors")
 

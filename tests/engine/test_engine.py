@@ -44,3 +44,10 @@ def test_any_box_can_be_read_whatever_the_order_on_disk(order):
         np.s_[3:4, 0:300, 1:119],
     ):
         np.testing.assert_array_equal(source.read(box, Fetcher()), values[box])
+
+
+def test_a_shared_block_of_records_does_not_outlive_its_buffer():
+    np.savez("a.npz", p=np.ones(4, "f4, f4"), q=np.zeros(4, "f8"))
+    first, second, other = (tensor.source for tensor in open_file("a.npz", ReadOptions()).tensors)
+    fetcher, box = Fetcher(), boxes.whole((4,))
+    assert [source.read(box, fetcher).sum() for source in (first, other, second)] == [4, 0, 4]

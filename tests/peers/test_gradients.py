@@ -9,8 +9,9 @@ import tensorcheck as tc
 from tensorcheck.autodiff.expression import Expression
 from tensorcheck.autodiff.ops import OPS
 from tensorcheck.core.dtypes import DTYPES
+from tensorcheck.jobs.gradcheck.frameworks import TorchFunction
 from tensorcheck.jobs.gradcheck.job import sample_inputs
-from tensorcheck.jobs.gradcheck.subjects import ExpressionSubject, TorchFunction
+from tensorcheck.jobs.gradcheck.subjects import ExpressionSubject
 
 
 def scaled(xs, norm, bound):

@@ -96,7 +96,7 @@ class _Reader:
                 tensor.encoding = "packed, with " + " and ".join(f"{key} {value:.9g}" for key, value in packing.items())
                 if not all(map(math.isfinite, packing.values())):
                     message = f"it is {tensor.encoding}, so that readers get NaN or Inf"
-                    self.file.warnings.append(Finding("nonfinite", "error", self.file.path, name, message))
+                    self.file.findings.append(Finding("nonfinite", "error", self.file.path, name, message))
             if written is not None and not inner and tensor.size:
                 tensor.gaps = _gaps(source, written, leaf)
             self.file.tensors.append(tensor)

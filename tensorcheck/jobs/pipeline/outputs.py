@@ -86,9 +86,10 @@ class Outputs:
             self.edits[file], place = edits, self.places.get(file.path, file.path)
             try:
                 format = table.output_format(file, place)
-                if not self.destination.writes and (
-                    not table.FORMATS[format].writer or (file.store and file.store.remote)
-                ):
+                if not self.destination.writes and not table.FORMATS[format].writer:
+                    self.report.notes.append(
+                        f"{file.path} can be written only as another format, as with -o x.safetensors"
+                    )
                     continue
                 if edits or format != file.format or (self.destination.out and not (self.folder and file.store)):
                     target = Target(place, fresh=format != file.format, with_folder=self.folder is not None)

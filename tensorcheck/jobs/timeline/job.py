@@ -4,41 +4,21 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
-
-from tensorcheck.core import boxes, words
-from tensorcheck.core.dtypes import Array, DType
+from tensorcheck.core import words
 from tensorcheck.core.report import Entry, Finding, Report
-from tensorcheck.core.source import Fetcher
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.engine.engine import Engine, Failure
 from tensorcheck.formats.stores import open_handles
 from tensorcheck.jobs.inputs import Selection, open_paths
-from tensorcheck.jobs.measure import locate, read_block
 from tensorcheck.jobs.policy import Policy
 from tensorcheck.jobs.scan import scan_files
+from tensorcheck.jobs.timeline.jumps import Series, jump_ratio, kind_of, where_above
 from tensorcheck.jobs.timeline.order import checkpoints, step_of
-from tensorcheck.jobs.timeline.slots import Owner, owners
-from tensorcheck.numerics.decode import decode
+from tensorcheck.jobs.timeline.slots import owners
 
-JUMP, JUMP_OF_SQUARES = 100, 1000
-_SQUARES = re.compile(r"_sq$|square|velocity|\bnu\b|\bsum$")
 _JUMPS_LOCATED = 3
-
-
-@dataclass
-class Series:
-    """One tensor's figures, by the checkpoint's position."""
-
-    role: str
-    owner: Owner | None = None
-    figures: dict[int, tuple[float, float, int]] = field(default_factory=dict)  # absmax, l2, and NaN or Inf that fail.
-    peak: tuple[float, float] = (0, 0)
-    nonzero: int = 0  # In how many checkpoints so far.
-    flagged: bool = False
 
 
 def timeline(paths: Sequence[str], selection: Selection, policy: Policy, engine: Engine) -> Report:
@@ -56,11 +36,6 @@ def timeline(paths: Sequence[str], selection: Selection, policy: Policy, engine:
             )
     report.body = run.summary()
     return report
-
-
-def _kind(name: str, role: str) -> str:
-    """Tensors of one kind have values of about one size."""
-    return name.rpartition(".")[2] if role == "optimizer" else role
 
 
 class _Run:
@@ -87,7 +62,7 @@ class _Run:
             if failure and not any(bad for _, _, bad in series.figures.values()):
                 new.append(failure._replace(message=failure.message + _belonging(series)))
             now = float(entry["absmax"] or 0), float(entry["l2"])
-            if not failure and (ratio := _jump(key, series, now, typical)):
+            if not failure and (ratio := jump_ratio(key, series, now, typical)):
                 jumps.append((ratio, file, tensor, series, series.peak, now))
             spread += bool(failure)
             bad = max(entry["nan"] + entry["posinf"] + entry["neginf"], 1) if failure else 0
@@ -132,7 +107,7 @@ class _Run:
     def _typical_sizes(self) -> dict[str, float]:
         sizes: dict[str, list[float]] = {}
         for key, series in self.series.items():
-            sizes.setdefault(_kind(key, series.role), []).append(series.peak[0])
+            sizes.setdefault(kind_of(key, series.role), []).append(series.peak[0])
         return {kind: statistics.median_high(each) for kind, each in sizes.items()}
 
     def _new_odd_numbers(self, scan: Report) -> list[Finding]:
@@ -158,7 +133,7 @@ class _Run:
             f"{('absmax', 'the norm')[at]} jumped from {words.number(before[at], 2)} to {words.number(now[at], 2)}"
         )
         if closely and not at and tensor.size > 1:
-            (where,) = self.engine.attempt([partial(_where_above, tensor, 10 * before[0])])
+            (where,) = self.engine.attempt([partial(where_above, tensor, 10 * before[0])])
             message += "" if isinstance(where, Failure) else f", {where}"
         return Finding("jump", "warning", file.path, tensor.name, message + _belonging(series))
 
@@ -208,29 +183,5 @@ def _followed(
     return followed
 
 
-def _jump(key: str, series: Series, now: tuple[float, float], typical: Mapping[str, float]) -> float | None:
-    """By how much a tensor has outgrown all its earlier checkpoints, if that is a warning sign."""
-    if series.role not in ("data", "optimizer") or not all(series.peak):
-        return None
-    ratio = max(now[0] / series.peak[0], now[1] / series.peak[1])
-    limit = JUMP_OF_SQUARES if series.role == "optimizer" and _SQUARES.search(key) else JUMP
-    # What has only just left zero may grow at any rate, until it is well beyond the size of its kind.
-    # So may optimizer state, which for some parameters is only rounding noise.
-    floor = limit / 10 if series.nonzero < 2 else 10 if series.role == "optimizer" else 0
-    return ratio if ratio >= limit and now[0] >= floor * typical[_kind(key, series.role)] else None
-
-
 def _belonging(series: Series) -> str:
     return f" (the state of {series.owner.parameter}{', inferred' * series.owner.inferred})" if series.owner else ""
-
-
-def _mark_above(dtype: DType, limit: float, block: Array) -> Array:
-    return np.asarray(np.abs(decode(block, dtype)) > np.float64(limit))
-
-
-def _where_above(tensor: Tensor, limit: float) -> str:
-    mark, fetcher = partial(_mark_above, tensor.dtype, limit), Fetcher()
-    total = sum(int(mark(read_block(tensor.source, box, fetcher)).sum()) for box in tensor.source.blocks())
-    if total in (0, tensor.size):
-        return "everywhere"
-    return locate(tensor.source, mark, total, boxes.whole(tensor.shape)).location().where

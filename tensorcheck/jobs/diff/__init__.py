@@ -1,0 +1,1 @@
+"""Compares two files or folders."""
