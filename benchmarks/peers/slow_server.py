@@ -17,6 +17,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(206 if wanted else 200)
         self.send_header("Content-Length", stop - start)
         self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")
+        self.send_header("ETag", path.stat().st_mtime_ns)
         self.end_headers()
         with path.open("rb") as file:
             self.connection.sendfile(file, start, stop - start)

@@ -102,7 +102,8 @@ class HttpObject(RemoteStore):
             _fill(response, buffer)
 
     def check_unchanged(self) -> None:
-        if with_retries(self._probe) != (self.size, self.version, self._head):
+        """Every response was held to the version, if the server gives one."""
+        if self.version == (None,) and with_retries(self._probe) != (self.size, self.version, self._head):
             raise ReadError(CHANGED)
 
 

@@ -1,0 +1,45 @@
+"""Runs the examples of a page of the docs, in a copy of the repository's samples."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tensorcheck.cli.main import cli
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def needs_peers(example):
+    return "train.py" in example
+
+
+def run(kind, example, text):
+    shutil.copytree(ROOT / "samples", "samples", dirs_exist_ok=True)
+    if kind == "toml":
+        Path("tensorcheck.toml").write_text(example)
+    elif kind == "python":
+        exec(example, {})
+    elif kind == "console":
+        command, _, shown = example.partition("\n")
+        assert text(*shlex.split(command)[2:]).out == shown
+    elif kind == "sh":
+        for line in example.splitlines():
+            _run_line(line, text)
+
+
+def _run_line(line, text):
+    program, *arguments = shlex.split(line, comments=True)
+    if program == "python" and arguments[0].startswith("samples/"):
+        subprocess.run([sys.executable, *arguments], check=True)
+    elif program == "tensorcheck" and "://" in line:  # Its server is not ours, so only its flags are tried.
+        cli.get_command(None, arguments[0]).make_context(arguments[0], arguments[1:])
+    elif program == "tensorcheck":
+        assert text(*arguments).code == ("exit 1" in line), line

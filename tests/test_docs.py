@@ -1,0 +1,26 @@
+import re
+
+import documented
+import pytest
+
+import tensorcheck
+from tensorcheck.cli.main import COMMANDS
+
+
+@pytest.mark.parametrize("page", documented.PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page, text):
+    for kind, example in documented.examples(page):
+        if not documented.needs_peers(example):
+            documented.run(kind, example, text)
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
+        assert (page.parent / target).exists()
+
+
+def test_every_public_name_is_documented():
+    page = (documented.ROOT / "docs" / "python.md").read_text("utf-8")
+    assert [name for name in tensorcheck.__all__ if f"`{name}" not in page or not getattr(tensorcheck, name)] == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_help_has_an_example(text, command):
+    assert re.search(rf"Examples?:\n +tensorcheck {command} ", text(command, "--help").out)
