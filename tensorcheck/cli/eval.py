@@ -1,5 +1,7 @@
 """tensorcheck eval"""
 
+import re
+
 import click
 
 from tensorcheck.autodiff.expression import Expression
@@ -14,11 +16,14 @@ from tensorcheck.jobs.specs import read_inputs
 _GUARD = options.Parsed("COND", lambda text: Expression(text, assertion=True))
 
 
-# An expression may start with a minus sign.
+class _TakingMinus(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """`-log(x)` is an expression, and not the flags -l and -o."""
+        return super().parse_args(ctx, [f" {arg}" if re.match(r"-(?!-|[oh]$)", arg) else arg for arg in args])
+
+
 @reporting
-@click.command(
-    "eval", short_help="Find the op at which a NaN or Inf is born.", context_settings={"ignore_unknown_options": True}
-)
+@click.command("eval", short_help="Find the op at which a NaN or Inf is born.", cls=_TakingMinus)
 @click.argument("expression", metavar="EXPR", type=options.Parsed("EXPR", Expression))
 @arrays.specs
 @click.option("--assert", "guards", type=_GUARD, multiple=True, help="Checked first: it must hold for every element.")

@@ -24,6 +24,10 @@ def test_the_operands_are_shown_under_a_pointer(text):
     assert "  log(x) / y\n  ^^^^^^^^^^\n" in shown
 
 
+def test_an_expression_may_start_with_a_minus(cli):
+    assert cli("eval", "-log(x) - tanh(0)", "--input", "x=1").report["values"] == 0
+
+
 def test_a_guard_runs_first(cli):
     def divide(y):
         return cli("eval", "z / y", "--input", "z=2", "--input", f"y={y}", "--assert", '1e-20 < y, "Divide-by-zero"')

@@ -25,6 +25,11 @@ def save(path, values):
         np.save(path, values) if path.endswith(".npy") else np.savez_compressed(path, a=values)
 
 
+def filters_of(dataset):
+    creation = dataset.id.get_create_plist()
+    return [creation.get_filter(position)[0] for position in range(creation.get_nfilters())]
+
+
 def load(path):
     if path.endswith(".h5"):
         with h5py.File(path) as file:
@@ -137,10 +142,10 @@ def test_hdf5_keeps_its_structure(cli, flags, dtype):
 )
 def test_a_cast_keeps_the_filters_and_shrinks_the_file(cli, packing):
     with h5py.File("a.h5", "w") as file:
-        filters = file.create_dataset("a", data=VALUES[:99], **packing).filter_ids
+        filters = filters_of(file.create_dataset("a", data=VALUES[:99], **packing))
     cli("cast", "a.h5", "--to", "bf16", "-o", "b.h5")
     with h5py.File("b.h5") as file:
-        assert (file["a"].filter_ids, file["a"].attrs["dtype"]) == (filters, "bfloat16")
+        assert (filters_of(file["a"]), file["a"].attrs["dtype"]) == (filters, "bfloat16")
         np.testing.assert_allclose(file["a"][...].view(ml_dtypes.bfloat16).astype(float), VALUES[:99], rtol=2**-8)
     assert os.path.getsize("b.h5") < os.path.getsize("a.h5") / 2
     assert (

@@ -64,7 +64,7 @@ def test_absent_zarr_chunks_count_as_the_fill(cli, how, fill):
 def test_zarr_is_compared_converted_and_never_passed_when_damaged(cli):
     values = np.zeros((6, 6))
     values[:3] = 1
-    zarr.open_group("a.zarr").create_array("x", data=values, chunks=(3, 3))
+    zarr.open_group("a.zarr").create_array("x", shape=(6, 6), dtype="f8", chunks=(3, 3))[...] = values
     assert cli("cast", "a.zarr", "--to", "fp32", "-o", "b.npy").code == cli("diff", "a.zarr", "b.npy").code == 0
     np.testing.assert_array_equal(np.load("b.npy"), values)
     for part in ("c/0/0", "zarr.json"):
