@@ -15,15 +15,16 @@ LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 @kept_open
 def open_archive(region: Region) -> zipfile.ZipFile:
+    tail = region.read(max(0, region.size - 98), 98)
+    if tail.startswith(b"PK\6\6"):  # Past 65,535 members, this record counts them. The directory is costly to read.
+        limits.check("the number of members", int.from_bytes(tail[32:40], "little"), limits.TENSORS)
     try:
-        archive = zipfile.ZipFile(region.stream())
+        return zipfile.ZipFile(region.stream())
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise ReadError(
             f"truncated or corrupt: it starts as a zip archive, but its directory is unreadable ({error}). "
             "Download or copy it again, or check that its writer finished"
         ) from error
-    limits.check("the number of members", len(archive.filelist), limits.TENSORS)
-    return archive
 
 
 def prefetch_headers(archive: Region) -> None:

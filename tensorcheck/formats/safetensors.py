@@ -58,6 +58,7 @@ def parse_json(text: bytes, what: str) -> dict[str, Any]:
     # Counted first, since parsed JSON takes many times the memory of its text.
     limits.check(f"the number of entries in {what}", text.count(b"{"), limits.TENSORS)
     limits.check(f"the number of lists in {what}", text.count(b"["), 2 * limits.TENSORS)
+    limits.check(f"the number of values in {what}", text.count(b","), 12 * limits.TENSORS)
     try:
         parsed = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -5,6 +5,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tensorcheck.core import limits
+
 
 @pytest.mark.parametrize("dtype", ["<f2", ">f4", ">f8", "<c8", ">c16", np.longdouble])
 @pytest.mark.parametrize("order", "CF")
@@ -79,3 +81,10 @@ def test_a_flipped_byte_fails_the_checksum(cli, save):
     outcome = cli("scan", "a.npz")
     assert outcome.code == 2
     assert "corrupt" in outcome.said
+
+
+def test_too_many_members_are_refused_before_the_directory_is_read(cli, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 1)
+    monkeypatch.setattr(limits, "TENSORS", 2)
+    np.savez("a.npz", 1, 2, 3)
+    assert "members is 3, over the limit of 2" in cli("scan", "a.npz").said

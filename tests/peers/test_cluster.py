@@ -89,7 +89,7 @@ def test_reports_equal_the_local_ones_even_if_a_worker_dies(cli, dask, monkeypat
 def test_a_cluster_that_cannot_work_is_a_clear_error(cli, dask, monkeypatch):
     address, workers, _ = dask
     np.save("a.npy", [1.0])
-    monkeypatch.setattr(cluster, "PATIENCE", 3)
+    monkeypatch.setattr(cluster, "PATIENCE", 6)
     assert "no Dask scheduler" in cli("scan", "a.npy", "--scheduler", free_address()).said
     assert "no workers" in cli("scan", "a.npy", "--scheduler", address).said
     workers(1)

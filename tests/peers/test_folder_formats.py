@@ -8,7 +8,7 @@ import pytest
 import zarr
 
 SAVE_ON_TWO_RANKS = """
-import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as checkpoint
+import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as checkpoint
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
@@ -19,7 +19,9 @@ model = {name: distribute_tensor(whole, mesh, [Shard(axis)]) for axis, name in e
 model["half"] = torch.ones(4).bfloat16()
 state = {"model": model, "optimizer": {"step": torch.tensor(3.0)}, "loss": float("inf")}
 checkpoint.save(state, checkpoint_id="saved")
+dist.barrier()
 dist.destroy_process_group()
+os._exit(0)  # Gloo's threads sometimes abort while Python shuts down.
 """
 
 

@@ -65,7 +65,7 @@ class ClipNorm(Step):
 
     def plan(self, run: Run, entry: Entry) -> None:
         flows = run.changeable(self, casting=False)
-        refusal = f"{self} cannot scale {{}}. Find their cause, or leave the tensor out with --exclude"
+        refusal = f"{self} cannot scale {{}}. Find the cause, or leave the tensor out with --exclude"
         run.forbid_nonfinite(flows, refusal, lambda flow: ())
         before = {flow: flow.measured() for flow in flows}
         groups = self._groups(flows)

@@ -8,12 +8,14 @@ from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import E8M0, Array, DType
 from tensorcheck.core.report import Entry
 from tensorcheck.core.wide import Norm
+from tensorcheck.jobs import nonfinite
 from tensorcheck.jobs.pipeline.flow import Flow, Results, without_missing
 from tensorcheck.jobs.pipeline.run import Run, Step
 from tensorcheck.jobs.pipeline.steps.cast import exclude_flag
 from tensorcheck.numerics.cast import Overflow
 from tensorcheck.numerics.decode import decode, flat
 from tensorcheck.numerics.loss import Loss, loss_of
+from tensorcheck.numerics.stats import Stats
 
 
 def _losses(dtype: DType, missing: Array | None, trials: list[tuple[DType, float]], block: Array, box: Box) -> Results:
@@ -69,16 +71,16 @@ class Preview(Step):
                     }
                 )
                 if len(self.targets) > 1:  # With one, the cast itself follows and has the last word.
-                    self._report(run, target, plain, {flow: measured[flow].value.stats.absmax for flow in flows})
+                    self._report(run, target, plain, {flow: measured[flow].value.stats for flow in flows})
 
         run.then(judge)
         run.report.notes.append("Only stored values were checked. Activations were not, and may still overflow")
 
-    def _report(self, run: Run, target: DType, losses: dict[Flow, Loss], absmax: dict[Flow, object]) -> None:
+    def _report(self, run: Run, target: DType, losses: dict[Flow, Loss], stats: dict[Flow, Stats]) -> None:
         for flow, loss in losses.items():
             if loss.overflow:
-                largest = words.number(absmax[flow])  # type: ignore[arg-type]
-                message = f"{target} cannot hold {words.count(loss.overflow, 'value')} (the largest is {largest})"
+                held = nonfinite.counted(stats[flow]) or f"values up to {words.number(stats[flow].absmax)}"
+                message = f"{target} cannot hold {words.count(loss.overflow, 'value')} (it has {held})"
                 severity = "error" if self.overflow == "error" else "warning"
                 run.find("overflow", severity, flow, f"{message}. Pass {exclude_flag(flow.name)}")  # type: ignore[arg-type]
 
