@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from harness import cost, free_port, heading, input_file, peer, race, ratio, row, serving, tensorcheck
+from harness import HERE, cost, free_port, heading, input_file, peer, race, ratio, row, serving, tensorcheck
 
 
 def scan(folder, rounds):
@@ -103,6 +103,16 @@ def diff(folder, rounds):
         row(title, *cost(ours), ratio(h5diff, ours), ratio(numpy, ours))
 
 
+def gradcheck(folder, rounds):
+    heading("gradcheck", "time", "memory", "over --version")
+    function = ["--fn", f"{HERE}/peers/one_wrong_element.py:sine", "--vjp", "sine_vjp", "--input", "x=random:1000000"]
+    large = "one wrong element in 1,000,000, float64"
+    commands = {"every op in every dtype": tensorcheck("gradcheck"), large: tensorcheck("gradcheck", *function)}
+    timings = race(commands | {"start": tensorcheck("--version")}, rounds, failing=[large])
+    for title in commands:
+        row(title, *cost(timings[title]), ratio(timings[title], timings["start"]))
+
+
 def scale(folder, rounds):
     heading("case", "time", "memory", "compared with", "ratio")
     path, port = input_file(folder, "float32-1G-32.safetensors"), free_port()
@@ -127,7 +137,7 @@ def scale(folder, rounds):
     row("200,000 tensors, as JSON", *cost(many), "20,000 tensors", ratio(many, few))
 
 
-SUITES = {suite.__name__: suite for suite in [scan, types, peers, write, diff, scale]}
+SUITES = {suite.__name__: suite for suite in [scan, types, peers, write, diff, gradcheck, scale]}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
