@@ -88,6 +88,9 @@ class DType:
             return self.smallest
         return -self.largest if self.inexact else -self.largest - 1 if self.kind == "int" else 0
 
+    def bytes_for(self, count: int) -> int:
+        return (count * self.bits + 7) // 8
+
     def to_numpy(self) -> np.dtype[Any]:
         if self.in_numpy:
             return self.storage

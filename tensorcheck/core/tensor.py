@@ -44,7 +44,7 @@ class Tensor:
     def __post_init__(self) -> None:
         self.shape = self.source.shape
         self.size = math.prod(self.shape)
-        self.nbytes = (self.size * self.dtype.bits + 7) // 8
+        self.nbytes = self.dtype.bytes_for(self.size)
 
 
 class Skipped(NamedTuple):

@@ -56,11 +56,11 @@ class _Descriptor:
 def _descriptor(path: str, stamp: tuple[int, ...]) -> _Descriptor:
     descriptor = _Descriptor(path)
     if _stamp(os.fstat(descriptor.number)) != stamp:
-        raise ReadError(_CHANGED)
+        raise ReadError(CHANGED)
     return descriptor
 
 
-_CHANGED = "the file changed while it was read. Try again when its writer has finished"
+CHANGED = "the file changed while it was read. Try again when its writer has finished"
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
@@ -89,12 +89,12 @@ class LocalFile(Store):
         while buffer:
             done = os.preadv(descriptor.number, [buffer], offset)
             if not done:
-                raise ReadError(_CHANGED)
+                raise ReadError(CHANGED)
             offset, buffer = offset + done, buffer[done:]
 
     def check_unchanged(self) -> None:
         if _stamp(os.stat(self.path)) != self._stamp:
-            raise ReadError(_CHANGED)
+            raise ReadError(CHANGED)
 
 
 class Bytes(Store):

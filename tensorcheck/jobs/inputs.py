@@ -86,16 +86,21 @@ def select(files: Sequence[TensorFile], selection: Selection, report: Report) ->
     selected = [each for file in files for each in _select_in(file, selection)]
     report_unreadable(files, selection, report)
     names = [tensor.name for file in files for tensor in file.tensors]
-    for pattern in selection.include:
-        if not report.errors and not any(globs.matches(name, pattern) for name in names):
-            message = f"--include '{pattern}' matches no tensor{words.suggestion(pattern, names[:5000])}"
-            report.errors.append(Problem(None, None, message))
-    if left_out := len(names) - sum(len(each.names) for each in selected):
-        report.notes.append(f"{words.count(left_out, 'tensor')} not selected by --include and --exclude")
+    report_selection(names, len(names) - sum(len(each.names) for each in selected), selection, report)
     if not selected and not report.errors:
         cause = "every tensor is excluded" if names else "there are no tensors of numbers"
         report.errors.append(Problem(files[0].path if len(files) == 1 else None, None, f"nothing to check: {cause}"))
     return selected
+
+
+def report_selection(names: Sequence[str], left_out: int, selection: Selection, report: Report) -> None:
+    """An --include that matches none of the names is an error, and what was left out is counted."""
+    for pattern in selection.include:
+        if not report.errors and not any(globs.matches(name, pattern) for name in names):
+            message = f"--include '{pattern}' matches no tensor{words.suggestion(pattern, names[:5000])}"
+            report.errors.append(Problem(None, None, message))
+    if left_out:
+        report.notes.append(f"{words.count(left_out, 'tensor')} not selected by --include and --exclude")
 
 
 def report_unreadable(files: Sequence[TensorFile], selection: Selection, report: Report) -> None:

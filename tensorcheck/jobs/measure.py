@@ -13,6 +13,7 @@ from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import Tensor
 from tensorcheck.engine.engine import Engine, Failure
 from tensorcheck.engine.plan import Job
+from tensorcheck.formats.stores import CHANGED
 from tensorcheck.jobs.inputs import Selected
 from tensorcheck.numerics.decode import decode, nonfinite
 from tensorcheck.numerics.pattern import Location, Pattern
@@ -95,7 +96,7 @@ def locate_nonfinite(tensor: Tensor, measured: Measured, kinds: Collection[str])
         first = min(tensor.gaps.first, pattern.first or tensor.gaps.first)
         return Location(first, f"from the fill value of absent chunks, first at {list(first)}")
     if pattern.first is None:
-        raise ReadError("the file changed while it was read. Try again when its writer has finished")
+        raise ReadError(CHANGED)
     return pattern.location()
 
 

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tensorcheck.core import globs, words
+from tensorcheck.core import globs
 from tensorcheck.core.report import Problem, Report
 from tensorcheck.core.tensor import TensorFile
 from tensorcheck.formats.npy import stem_of
-from tensorcheck.jobs.inputs import Selected, Selection
+from tensorcheck.jobs.inputs import Selected, Selection, report_selection
 
 
 class Side(NamedTuple):
@@ -34,13 +34,6 @@ def by_name(
         own = re.compile(rf"^{re.escape(second)}(?=\.|$)")
         sides[1] = [(first + name[len(second) :] if own.match(name) else name, file, t) for name, file, t in sides[1]]
     everything = [spelling for listed in sides for name, _, tensor in listed for spelling in (name, tensor.name)]
-    for pattern in selection.include:
-        if not report.errors and not any(globs.matches(name, pattern) for name in everything):
-            report.errors.append(
-                Problem(
-                    None, None, f"--include '{pattern}' matches no tensor{words.suggestion(pattern, everything[:5000])}"
-                )
-            )
     # A name that a folder has in several files is told apart by the file.
     repeated = {name for listed in sides for name, count in Counter(name for name, _, _ in listed).items() if count > 1}
     excluded = {
@@ -52,14 +45,13 @@ def by_name(
     wanted = {
         name for listed in sides for name, _, t in listed if selection.selects(name) or selection.selects(t.name)
     } - excluded
+    report_selection(everything, len({name for listed in sides for name, _, _ in listed} - wanted), selection, report)
     named: list[dict[str, Selected]] = [{}, {}]
     for side, listed, found in zip((a, b), sides, named, strict=True):
         for name, file, tensor in (item for item in listed if item[0] in wanted):
             key = f"{side.files[file]}:{name}" if name in repeated and len(a.files) + len(b.files) > 2 else name
             if found.setdefault(key, Selected(file, tensor, [tensor], False)).tensor is not tensor:
                 report.errors.append(Problem(file.path, tensor.name, f"two tensors are both named {key}"))
-    if left_out := len({name for listed in sides for name, _, _ in listed} - wanted):
-        report.notes.append(f"{words.count(left_out, 'tensor')} not selected by --include and --exclude")
     return named
 
 

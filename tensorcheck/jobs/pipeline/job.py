@@ -106,7 +106,7 @@ def _plan_last_checks(run: Run, files: Sequence[TensorFile]) -> None:
             ):
                 run.report.findings.append(unwritten)
         totals = listing.totals({flow.each: reading.value.stats for flow, reading in measured.items()}, entries)
-        totals["bytes"] = sum((flow.tensor.size * flow.dtype.bits + 7) // 8 for flow in run.flows)
+        totals["bytes"] = sum(flow.dtype.bytes_for(flow.tensor.size) for flow in run.flows)
         run.report.body.update(totals=totals, files=listing.file_entries(files, entries))
 
     run.then(describe)

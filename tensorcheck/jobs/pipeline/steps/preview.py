@@ -64,7 +64,7 @@ class Preview(Step):
                 entry["targets"].append(
                     {
                         "dtype": target.name,
-                        "bytes": size + sum((f.tensor.size * target.bits + 7) // 8 - f.tensor.nbytes for f in flows),
+                        "bytes": size + sum(target.bytes_for(f.tensor.size) - f.tensor.nbytes for f in flows),
                         **_figures(totals[0] or Loss(), totals[1], Norm.over(norms.values())),
                         "exclude": [flow.name for flow in flows if plain[flow].overflow],
                         "tensors": sorted(rows, key=lambda row: (-row["overflow"], -row["relative_error"])),
