@@ -8,12 +8,12 @@ from tensorcheck.core.dtypes import Array
 from tensorcheck.core.errors import NumericsError, UsageError
 from tensorcheck.core.report import Report
 from tensorcheck.core.tensor import TensorFile
-from tensorcheck.engine.engine import Engine
 from tensorcheck.formats import memory
-from tensorcheck.formats.stores import open_handles
 from tensorcheck.jobs.inputs import Selection
 from tensorcheck.jobs.policy import Policy
 from tensorcheck.jobs.scan import scan_files, scan_paths
+from tensorcheck.measure.engine import Engine
+from tensorcheck.storage.stores import open_handles
 
 
 def scan(source: Any) -> Report:

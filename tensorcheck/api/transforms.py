@@ -14,9 +14,8 @@ from tensorcheck.core.dtypes import Array, DType, from_numpy, parse_dtype
 from tensorcheck.core.errors import NumericsError, UsageError
 from tensorcheck.core.report import Report
 from tensorcheck.core.tensor import TensorFile
-from tensorcheck.engine.engine import Engine
 from tensorcheck.formats import memory
-from tensorcheck.formats.write.sinks import ArraySink
+from tensorcheck.formats.common.sinks import ArraySink
 from tensorcheck.jobs.inputs import Selected
 from tensorcheck.jobs.pipeline.flow import Flow
 from tensorcheck.jobs.pipeline.groups import Group
@@ -25,6 +24,7 @@ from tensorcheck.jobs.pipeline.run import Run, Settings, Step, Stopped
 from tensorcheck.jobs.pipeline.steps.cast import Cast
 from tensorcheck.jobs.pipeline.steps.clip_norm import ClipNorm
 from tensorcheck.jobs.pipeline.steps.clip_value import ClipValue
+from tensorcheck.measure.engine import Engine
 from tensorcheck.numerics.cast import OVERFLOW_POLICIES
 
 _SPARSE = (IndexedSlices, SparseTensor)

@@ -7,9 +7,9 @@ import click
 from tensorcheck.cli import options
 from tensorcheck.cli.output import reporting
 from tensorcheck.core.report import Report
-from tensorcheck.engine.engine import Engine
 from tensorcheck.jobs.diff.job import Settings, diff_paths
 from tensorcheck.jobs.inputs import Selection
+from tensorcheck.measure.engine import Engine
 
 
 @reporting

@@ -13,10 +13,10 @@ from tensorcheck.core.dtypes import parse_dtype
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.locations import location
 from tensorcheck.core.tensor import ReadOptions
-from tensorcheck.engine.engine import Engine
 from tensorcheck.jobs.inputs import Selection
 from tensorcheck.jobs.nonfinite import Allowance
 from tensorcheck.jobs.policy import Rule
+from tensorcheck.measure.engine import Engine
 
 if TYPE_CHECKING:
     from tensorcheck.core.conditions import Condition
@@ -105,7 +105,7 @@ def _engine(threads: int | None, scheduler: str | None) -> Engine:
         progress = ProgressBar()
     if not scheduler:
         return Engine(threads, progress)
-    from tensorcheck.engine.cluster import ClusterEngine
+    from tensorcheck.measure.cluster import ClusterEngine
 
     cluster = ClusterEngine(scheduler, threads, progress)
     click.get_current_context().call_on_close(cluster.close)

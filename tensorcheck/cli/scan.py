@@ -7,10 +7,10 @@ import click
 from tensorcheck.cli import options
 from tensorcheck.cli.output import reporting
 from tensorcheck.core.report import Report, make_strict
-from tensorcheck.engine.engine import Engine
 from tensorcheck.jobs.inputs import Selection
 from tensorcheck.jobs.policy import FILE_NAME, FORBIDDABLE, Policy, Rule, find_policy_file, read_policy
 from tensorcheck.jobs.scan import scan_paths
+from tensorcheck.measure.engine import Engine
 from tensorcheck.render.views.tensors import SORT_KEYS
 
 

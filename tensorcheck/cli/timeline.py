@@ -8,10 +8,10 @@ from tensorcheck.cli import options
 from tensorcheck.cli.output import reporting
 from tensorcheck.core.errors import cause_of
 from tensorcheck.core.report import Problem, Report
-from tensorcheck.engine.engine import Engine
 from tensorcheck.jobs.inputs import Selection
 from tensorcheck.jobs.policy import Policy
 from tensorcheck.jobs.timeline.job import timeline
+from tensorcheck.measure.engine import Engine
 from tensorcheck.render import plot
 
 

@@ -1,6 +1,7 @@
 """Descriptions of tensors and of the files that hold them. They hold no values."""
 
 import math
+import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -65,6 +66,11 @@ class TensorFile:
     # By the prefix of an optimizer's names: each of its groups' parameter numbers, with their names if it saved them.
     optimizers: dict[str, list[dict[int, str | None]]] = field(default_factory=dict)
     origin: Any = None  # What the format's writer needs to know.
+
+    @property
+    def stem(self) -> str:
+        """The name of a tensor that has none of its own."""
+        return os.path.splitext(os.path.basename(self.path))[0]
 
     def skip(self, name: str, reason: str) -> None:
         self.skipped.append(Skipped(name, reason))

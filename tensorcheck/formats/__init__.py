@@ -1,1 +1,1 @@
-"""One module per file format. `table` lists them, and `discover` finds the files that a path stands for."""
+"""One folder a format. `table` lists them, and `discover` finds the files that a path stands for."""

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from tensorcheck.core import globs, limits, locations, words
 from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.report import Problem
-from tensorcheck.formats import folders
 from tensorcheck.formats.accidents import UNREAD_EXTENSIONS
-from tensorcheck.formats.stores import open_store
+from tensorcheck.formats.common.format import Format
 from tensorcheck.formats.table import EXTENSIONS, folder_format
+from tensorcheck.storage import folders
+from tensorcheck.storage.stores import open_store
 
 _INDEX_SUFFIXES = tuple(f"{extension}.index.json" for extension in (".safetensors", ".bin", ".pt", ".pth"))
 _NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)$")
@@ -34,7 +35,7 @@ class Inputs:
     files: list[Located] = field(default_factory=list)
     indexes: list[ShardIndex] = field(default_factory=list)
     repeats: list[tuple[Located, Located]] = field(default_factory=list)  # Second names of files, with the first.
-    whole_folders: dict[str, str] = field(default_factory=dict)  # The formats of those `files` that are folders.
+    whole_folders: dict[str, Format] = field(default_factory=dict)  # The formats of those `files` that are folders.
     others: list[Located] = field(default_factory=list)  # Whatever else the folders hold.
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -142,14 +143,19 @@ class _Search:
         if root.lower().startswith("http") and root.rstrip("/").endswith(".zarr"):
             listing = ["zarr.json"]  # A web server need not list it.
         else:
-            listing = list(folders.files_under(root, stop_at=lambda names: folder_format(names) == "zarr"))
+            listing = list(
+                folders.files_under(
+                    root, stop_at=lambda names: (format := folder_format(names)) is not None and format.owns_subfolders
+                )
+            )
         held: dict[str, list[str]] = {}
         for name in listing:
             held.setdefault(os.path.dirname(name), []).append(os.path.basename(name))
         stores: list[str] = []
         for inner in sorted(held, key=natural_key):
             if not f"{inner}/".startswith(tuple(stores)) and (format := folder_format(held[inner])):
-                stores += [f"{inner}/".lstrip("/")] * (format == "zarr")
+                if format.owns_subfolders:
+                    stores.append(f"{inner}/".lstrip("/"))
                 located = Located(inside(root, inner), os.path.join(prefix, inner))
                 self.inputs.whole_folders[located.path] = format
                 self.add_file(located)
@@ -184,7 +190,7 @@ def _is_leftover_index(path: str, paths: list[str]) -> bool:
 
 
 def _read_index(path: str) -> dict[str, Any]:
-    from tensorcheck.formats.safetensors import parse_json
+    from tensorcheck.formats.safetensors.reader import parse_json
 
     store = open_store(path)
     limits.check("the size of the index", store.size, limits.JSON_HEADER_BYTES)

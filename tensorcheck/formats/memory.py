@@ -8,12 +8,12 @@ import numpy as np
 from tensorcheck.core import boxes, limits
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import DTYPES, Array, DType, from_numpy
-from tensorcheck.core.errors import ReadError, UsageError
+from tensorcheck.core.errors import UsageError
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
-from tensorcheck.formats import records
-from tensorcheck.formats.roles import role_of
-from tensorcheck.formats.strided import slowest_first, strided_tile, to_native
+from tensorcheck.formats.common import records
+from tensorcheck.formats.common.roles import role_of
+from tensorcheck.formats.common.strided import slowest_first, strided_tile, to_native
 
 PATH = "<memory>"
 
@@ -69,18 +69,9 @@ def tensor_of(name: str, value: Any) -> Tensor:
 
 def add_array(file: TensorFile, name: str, array: Array, options: ReadOptions) -> None:
     whole = InMemory(array)
-    for leaf in records.leaves(array.dtype):
-        full_name = ".".join((name, *leaf.path))
-        try:
-            dtype = records.number_type(leaf.raw, options)
-        except ReadError as error:
-            file.fail(full_name, str(error))
-            continue
-        if dtype:
-            source = records.Field(whole, leaf, dtype) if leaf.path else InMemory(array, dtype)
-            file.tensors.append(Tensor(full_name, dtype, source, role_of(full_name, source.shape)))
-        else:
-            file.skip(full_name, records.what_it_is(leaf.raw))
+    for full_name, leaf, dtype in records.numeric_leaves(file, name, array.dtype, options):
+        source = records.Field(whole, leaf, dtype) if leaf.path else InMemory(array, dtype)
+        file.tensors.append(Tensor(full_name, dtype, source, role_of(full_name, source.shape)))
 
 
 def read_value(value: Any) -> TensorFile:

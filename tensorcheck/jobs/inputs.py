@@ -11,9 +11,9 @@ from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.locations import Url
 from tensorcheck.core.report import Problem, Report
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
-from tensorcheck.engine.engine import REMOTE_THREADS, Engine, map_on_threads
 from tensorcheck.formats.discover import Inputs, discover
 from tensorcheck.formats.table import open_file
+from tensorcheck.measure.engine import REMOTE_THREADS, Engine, map_on_threads
 
 
 class Selection(NamedTuple):

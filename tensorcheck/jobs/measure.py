@@ -11,13 +11,13 @@ from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.report import Entry, Report
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import Tensor
-from tensorcheck.engine.engine import Engine, Failure
-from tensorcheck.engine.plan import Job
-from tensorcheck.formats.stores import CHANGED
 from tensorcheck.jobs.inputs import Selected
+from tensorcheck.measure.engine import Engine, Failure
+from tensorcheck.measure.plan import Job
 from tensorcheck.numerics.decode import decode, nonfinite
 from tensorcheck.numerics.pattern import Location, Pattern
 from tensorcheck.numerics.stats import Stats, measure
+from tensorcheck.storage.stores import CHANGED
 
 
 @dataclass(slots=True)

@@ -6,10 +6,10 @@ from functools import partial
 from tensorcheck.core import globs, words
 from tensorcheck.core.report import Entry, Finding, Report
 from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.engine.engine import Engine, Failure
 from tensorcheck.jobs.inputs import Selected
 from tensorcheck.jobs.policy import Policy, Rule
 from tensorcheck.jobs.structure import zero_rows
+from tensorcheck.measure.engine import Engine, Failure
 
 
 def matching(policy: Policy, rule: Rule, selected: Sequence[Selected]) -> Iterator[tuple[Selected, Tensor]]:

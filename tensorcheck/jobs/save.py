@@ -7,26 +7,27 @@ from tensorcheck.core.dtypes import Array
 from tensorcheck.core.errors import UsageError, WriteError, cause_of
 from tensorcheck.core.report import Report
 from tensorcheck.core.tensor import TensorFile
-from tensorcheck.engine.engine import Engine
 from tensorcheck.formats import memory, table
-from tensorcheck.formats.write.staging import Staging
-from tensorcheck.formats.write.writer import Target
+from tensorcheck.formats.common.format import Format
+from tensorcheck.formats.common.writer import Target
 from tensorcheck.jobs.pipeline.job import write_pass
 from tensorcheck.jobs.pipeline.run import Run, Settings
+from tensorcheck.measure.engine import Engine
+from tensorcheck.storage.staging import Staging
 
 
-def format_for(path: str, *, force: bool) -> str:
+def format_for(path: str, *, force: bool) -> Format:
     if os.path.lexists(path) and not (force and os.path.isfile(path)):
         raise UsageError(
             f"{path} exists. Pass --force to replace it" if os.path.isfile(path) else f"{path} is not a file"
         )
     for format in table.FORMATS.values():
         if path.lower().endswith(format.converts_to):
-            return format.name
+            return format
     raise UsageError(f"{path} must end in .npy, .npz, .h5 or .safetensors")
 
 
-def save(arrays: Mapping[str, Array], path: str, format: str, report: Report) -> None:
+def save(arrays: Mapping[str, Array], path: str, format: Format, report: Report) -> None:
     file = TensorFile(path, "memory", tensors=[memory.tensor_of(name, values) for name, values in arrays.items()])
     writer, staging = table.writer_of(format)(file, {}, Target(path, fresh=True)), Staging()
     try:

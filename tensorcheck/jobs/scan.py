@@ -8,15 +8,15 @@ from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.report import Entry, Finding, Report
 from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.engine.engine import Engine, Failure
-from tensorcheck.engine.plan import Job
-from tensorcheck.formats.stores import open_handles
 from tensorcheck.jobs import listing, nonfinite, rules
 from tensorcheck.jobs.inputs import Selected, Selection, check_unchanged, open_paths, select
 from tensorcheck.jobs.measure import Measured, entry_of, locate_nonfinite, measure_all
 from tensorcheck.jobs.policy import Policy
 from tensorcheck.jobs.structure import stray_nans
+from tensorcheck.measure.engine import Engine, Failure
+from tensorcheck.measure.plan import Job
 from tensorcheck.numerics.histogram import Histogram, histogram
+from tensorcheck.storage.stores import open_handles
 
 
 def scan_paths(

@@ -13,11 +13,11 @@ from tensorcheck.core.dtypes import FLOAT64, Array, DType, from_numpy
 from tensorcheck.core.errors import ReadError, UsageError
 from tensorcheck.core.source import Fetcher
 from tensorcheck.core.tensor import ReadOptions, Tensor
-from tensorcheck.formats.stores import open_handles
 from tensorcheck.formats.table import folder_format, open_file
 from tensorcheck.jobs.measure import read_block
 from tensorcheck.numerics.cast import cast
 from tensorcheck.numerics.decode import is_missing
+from tensorcheck.storage.stores import open_handles
 
 MOST_VALUES = 1 << 30
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tensorcheck.engine.engine import Engine
+from tensorcheck.measure.engine import Engine
 
 
 @pytest.fixture

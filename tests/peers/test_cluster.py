@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tensorcheck
-from tensorcheck.engine import cluster
+from tensorcheck.measure import cluster
 
 
 def free_address():

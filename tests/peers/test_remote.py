@@ -12,7 +12,7 @@ import zarr
 from moto.server import ThreadedMotoServer
 from safetensors.numpy import save_file
 
-from tensorcheck.formats.remote import store
+from tensorcheck.storage.remote import store
 
 VALUES = np.random.default_rng(0).standard_normal((3000, 1000), np.float32)
 VALUES[2999] = np.nan

@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 
 from tensorcheck.core.errors import ReadError
-from tensorcheck.formats.stores import LocalFile, Region, kept_open, truncated
+from tensorcheck.storage.stores import LocalFile, Region, kept_open, truncated
 
 _FILTER_NAMES = {305: "LZO", 307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32015: "zstd", 32019: "JPEG"}
 

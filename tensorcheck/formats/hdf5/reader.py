@@ -13,13 +13,13 @@ from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.report import Finding
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import Gaps, ReadOptions, Tensor, TensorFile
-from tensorcheck.formats import records
+from tensorcheck.formats.common import records
+from tensorcheck.formats.common.roles import role_of
+from tensorcheck.formats.common.strided import Strided, checked_shape
 from tensorcheck.formats.hdf5 import conventions, handles, storage
 from tensorcheck.formats.hdf5.sources import DEFLATE, SHUFFLE, Dataset, Deflated, Ragged
 from tensorcheck.formats.hdf5.walk import Found, Place, Walk
-from tensorcheck.formats.roles import role_of
-from tensorcheck.formats.stores import Region, truncated
-from tensorcheck.formats.strided import Strided, checked_shape
+from tensorcheck.storage.stores import Region, truncated
 
 # HDF5 2's own small floats, by their bits of exponent and mantissa. h5py would convert them, or refuse.
 _SMALL_FLOATS = {(8, 7): DTYPES["bfloat16"], (4, 3): DTYPES["float8_e4m3fn"], (5, 2): DTYPES["float8_e5m2"]}

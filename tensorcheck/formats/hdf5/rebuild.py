@@ -13,11 +13,11 @@ from h5py import h5, h5a, h5d, h5f, h5g, h5l, h5o, h5p, h5r, h5t, h5z
 
 from tensorcheck.core import boxes
 from tensorcheck.core.errors import WriteError
+from tensorcheck.formats.common.writer import retyped
 from tensorcheck.formats.hdf5 import handles
 from tensorcheck.formats.hdf5.output import Output
 from tensorcheck.formats.hdf5.sources import select
-from tensorcheck.formats.stores import Region
-from tensorcheck.formats.write.writer import retyped
+from tensorcheck.storage.stores import Region
 
 # gzip, shuffle, Fletcher-32, szip, LZO, bzip2, LZF, Blosc, Snappy, LZ4, bitshuffle, zstd and Blosc2.
 LOSSLESS_FILTERS = {1, 2, 3, 4, 305, 307, 32000, 32001, 32003, 32004, 32008, 32015, 32026}

@@ -13,11 +13,11 @@ from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Fetcher, Source
-from tensorcheck.formats import records
+from tensorcheck.formats.common import records
+from tensorcheck.formats.common.strided import to_native
 from tensorcheck.formats.hdf5.handles import open_dataset, open_file
-from tensorcheck.formats.stores import Region
-from tensorcheck.formats.strided import to_native
 from tensorcheck.numerics import kernels
+from tensorcheck.storage.stores import Region
 
 DEFLATE, SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
 

@@ -11,10 +11,10 @@ from tensorcheck.core import boxes, limits
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Source
+from tensorcheck.formats.common.strided import Strided
 from tensorcheck.formats.hdf5 import handles
 from tensorcheck.formats.hdf5.walk import Place, Walk
-from tensorcheck.formats.stores import Joined, LocalFile, Region, truncated
-from tensorcheck.formats.strided import Strided
+from tensorcheck.storage.stores import Joined, LocalFile, Region, truncated
 
 
 def written_boxes(walk: Walk, place: Place, dataset: Any, creation: Any, depth: int = 0) -> list[Box] | None:

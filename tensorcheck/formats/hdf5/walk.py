@@ -11,7 +11,7 @@ from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.tensor import ReadOptions, TensorFile
 from tensorcheck.formats.hdf5 import handles
 from tensorcheck.formats.hdf5.conventions import Attributes, attributes_of
-from tensorcheck.formats.stores import LocalFile, Region
+from tensorcheck.storage.stores import LocalFile, Region
 
 
 class Place(NamedTuple):

@@ -8,11 +8,10 @@ import numpy as np
 from tensorcheck.core import limits
 from tensorcheck.core.dtypes import DTYPES, DType
 from tensorcheck.core.errors import ReadError
-from tensorcheck.formats import npy
-from tensorcheck.formats.pickles.machine import Global, Object
+from tensorcheck.formats.common.arrays import Header, tensors_of
+from tensorcheck.formats.common.strided import checked_shape
+from tensorcheck.formats.pickles.machine import Global, Object, region_of
 from tensorcheck.formats.pickles.walk import Children, Node, Walk
-from tensorcheck.formats.stores import Bytes, Region
-from tensorcheck.formats.strided import checked_shape
 
 IN_PICKLE = "in a pickle"  # The `origin` of such a tensor.
 
@@ -39,11 +38,11 @@ def read(walk: Walk, node: Node) -> Children | None:
     if type(data) is list:  # An array of objects, or of records with objects in them.
         return list(enumerate(data)) if shape else [(None, data[0])]
     raw, special = _dtype(dtype, 0)
-    header, region = npy.Header(raw, checked_shape(shape), bool(fortran)), region_of(data)
+    header, region = Header(raw, checked_shape(shape), bool(fortran)), region_of(data)
     if header.nbytes != region.size:
         raise ReadError("corrupt: the array's bytes do not fit its shape and dtype")
     options = walk.options._replace(assume_dtype=special or walk.options.assume_dtype)
-    for tensor in npy.tensors_of(walk.file, walk.name_of(node), header, region, options, axes):
+    for tensor in tensors_of(walk.file, walk.name_of(node), header, region, options, axes):
         tensor.origin, tensor.tie = IN_PICKLE, (id(walk), id(value), tensor.name.removeprefix(walk.name_of(node)))
         walk.add(node, tensor)
     return []
@@ -56,17 +55,6 @@ def _scalar(walk: Walk, node: Node, dtype: Any, data: Any) -> Children:
             walk.warn_if_nonfinite(node, math.nan if np.isnan(number) else float(number.real + number.imag))
         return []
     return [(None, data)]
-
-
-def region_of(data: Any) -> Region:
-    """Bytes, as each protocol writes them. Protocol 2 writes them as text."""
-    if type(data) is Object and data.kind.rpartition(".")[2] in ("encode", "bytes", "bytearray"):
-        return region_of(data.arguments[0] if data.arguments else b"")
-    if type(data) in (str, bytes):
-        return Region.of(Bytes(data.encode("latin-1") if type(data) is str else data))
-    if type(data) is not Region:
-        raise ReadError("corrupt: the array has no bytes")
-    return data
 
 
 def _dtype(value: Any, depth: int) -> tuple[np.dtype[Any], DType | None]:

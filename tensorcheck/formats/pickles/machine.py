@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tensorcheck.core import limits
 from tensorcheck.core.errors import ReadError
-from tensorcheck.formats.stores import Region, truncated
+from tensorcheck.storage.stores import Bytes, Region, truncated
 
 Span = tuple[int, int]
 
@@ -19,6 +19,10 @@ _LARGE_BYTES = 1 << 12  # Larger bytes stay in the file, as a Region.
 class Global:
     name: str  # With its module.
     start: int  # Where the opcodes that put it on the stack begin.
+
+    @property
+    def last(self) -> str:
+        return self.name.rpartition(".")[2]
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +67,17 @@ def load(region: Region) -> Pickle:
         return machine.run()
     except (IndexError, KeyError, TypeError, ValueError, AttributeError, struct.error) as error:
         raise ReadError(f"corrupt: the pickle is malformed near byte {machine.stream.tell():,}") from error
+
+
+def region_of(data: Any) -> Region:
+    """Bytes, as each protocol writes them. Protocol 2 writes them as text."""
+    if type(data) is Object and data.kind.rpartition(".")[2] in ("encode", "bytes", "bytearray"):
+        return region_of(data.arguments[0] if data.arguments else b"")
+    if type(data) in (str, bytes):
+        return Region.of(Bytes(data.encode("latin-1") if type(data) is str else data))
+    if type(data) is not Region:
+        raise ReadError("corrupt: the array has no bytes")
+    return data
 
 
 class _Machine:

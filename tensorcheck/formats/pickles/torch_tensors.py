@@ -13,37 +13,16 @@ from tensorcheck.core.dtypes import DTYPES, FLOAT32, DType
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Source
 from tensorcheck.core.tensor import Tensor
-from tensorcheck.formats.pickles.machine import Global, Object, Persistent
+from tensorcheck.formats.common.strided import Strided, checked_shape
+from tensorcheck.formats.pickles.machine import Object, Persistent, region_of
 from tensorcheck.formats.pickles.torch_sources import Dequantized, Negated, Unpacked
+from tensorcheck.formats.pickles.torch_storages import load_legacy, storage_dtype
 from tensorcheck.formats.pickles.walk import Children, Indices, Node, SparseValues, Walk
-from tensorcheck.formats.stores import Region, truncated
-from tensorcheck.formats.strided import Strided, checked_shape
+from tensorcheck.storage.stores import Region, truncated
 
-STORAGE_CLASSES = {
-    f"{prefix}Storage": DTYPES[name]
-    for prefix, name in {
-        "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16",
-        "ComplexDouble": "complex128", "ComplexFloat": "complex64", "Bool": "bool",
-        "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
-    }.items()
-}  # fmt: skip
-_QUANTIZED = {"QInt8Storage": "int8", "QUInt8Storage": "uint8", "QInt32Storage": "int32"}
 _SPARSE_PARTS = {"coo": ["indices"], "csr": ["crow_indices", "col_indices"], "csc": ["ccol_indices", "row_indices"]}
 LEARNED = "learned"  # The state of a call whose tensor becomes a parameter that requires a gradient.
 _PACKED_FLOAT4 = "float4_e2m1fn_x2"
-
-
-def _last(value: Global) -> str:
-    return value.name.rpartition(".")[2]
-
-
-def storage_dtype(storage: Persistent) -> DType:
-    name = _last(storage.key[1])
-    if name == "UntypedStorage":
-        return DTYPES["uint8"]
-    if name not in STORAGE_CLASSES and name not in _QUANTIZED:
-        raise ReadError(f"the storage type {name} is not supported")
-    return STORAGE_CLASSES.get(name) or DTYPES[_QUANTIZED[name]]
 
 
 class View(NamedTuple):
@@ -73,7 +52,7 @@ class TorchReader:
         if type(value) is not Object or not value.kind.startswith("torch."):
             return None
         arguments = value.arguments
-        match _last(value.maker):
+        match value.maker.last:
             case "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3":
                 self._add(walk, node, arguments, value)
                 return []
@@ -133,13 +112,13 @@ class TorchReader:
 
     def _add(self, walk: Walk, node: Node, arguments: Any, call: Object | None) -> None:
         if getattr(arguments[0], "kind", "") == "torch.storage._load_from_bytes":
-            from tensorcheck.formats.pytorch import embedded_storage
-
-            storage, reader = embedded_storage(arguments[0])
-            reader._add(walk, node, (storage, *arguments[1:]), call)
+            # Outside torch.save, a tensor pickles its storage as the bytes of a small checkpoint of the older kind.
+            loading = arguments[0]
+            loading.state = loading.state or load_legacy(region_of(loading.arguments[0]))
+            TorchReader(loading.state.storages.__getitem__)._add(walk, node, (loading.state.root, *arguments[1:]), call)
             return
         third_version = call is not None and call.kind.endswith("_v3")
-        name = _last(arguments[6]) if third_version else storage_dtype(arguments[0]).name
+        name = arguments[6].last if third_version else storage_dtype(arguments[0]).name
         if (dtype := DTYPES.get("uint8" if name == _PACKED_FLOAT4 else name)) is None:
             raise ReadError(f"the dtype {name} is not supported")
         strided, view = self._view(arguments, dtype)
@@ -167,7 +146,7 @@ class TorchReader:
             for part in parameters
         )
         source = Dequantized(codes, scales, zeros, axis)
-        stored_as = _last(arguments[0].key[1]).removesuffix("Storage").lower()
+        stored_as = arguments[0].key[1].last.removesuffix("Storage").lower()
         origin = view._replace(obstacle="is quantized")
         walk.add(
             node, Tensor(walk.name_of(node), FLOAT32, source, tie=id(node.value), origin=origin, stored_as=stored_as)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from tensorcheck.core import limits, words
 from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.tensor import ReadOptions, Role, Tensor, TensorFile
+from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.pickles.machine import Object, Persistent
-from tensorcheck.formats.roles import role_of
 
 Children = list[tuple[Any, Any]]  # Keys with their values. With the key None, a value takes its parent's name.
 
@@ -25,16 +25,18 @@ class Node(NamedTuple):
     sparse: "SparseValues | None" = None
 
 
+# Reads the values that it knows and returns their children, or returns None.
+Reader = Callable[["Walk", Node], Children | None]
+
+
 class Walk:
-    def __init__(self, file: TensorFile, options: ReadOptions, default_name: str) -> None:
-        self.file, self.options, self.default_name = file, options, default_name
-        # Each reads the values that it knows and returns their children, or returns None.
-        self.readers: list[Callable[[Walk, Node], Children | None]] = []
+    def __init__(self, file: TensorFile, options: ReadOptions, readers: list[Reader]) -> None:
+        self.file, self.options, self.readers = file, options, readers
         self._found: list[tuple[tuple[int, ...], Tensor]] = []
         self._float_warnings = 0
 
     def name_of(self, node: Node) -> str:
-        return node.name or self.default_name
+        return node.name or self.file.stem
 
     def add(self, node: Node, tensor: Tensor) -> None:
         declared = "counter" if node.role == "optimizer" and tensor.name.endswith(".step") else node.role

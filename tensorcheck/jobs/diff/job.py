@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from tensorcheck.core import locations, words
 from tensorcheck.core.report import Entry, Finding, Problem, Report, Severity
-from tensorcheck.engine.engine import Engine, Failure
-from tensorcheck.engine.plan import Job
-from tensorcheck.formats.stores import open_handles
 from tensorcheck.jobs.diff.names import Side, by_name, prefix_advice
 from tensorcheck.jobs.diff.pair import Pair
 from tensorcheck.jobs.inputs import Selected, Selection, check_unchanged, open_paths, report_unreadable
 from tensorcheck.jobs.measure import verify_checksums
+from tensorcheck.measure.engine import Engine, Failure
+from tensorcheck.measure.plan import Job
 from tensorcheck.numerics.difference import Difference, Tolerance, Worst, difference
+from tensorcheck.storage.stores import open_handles
 
 
 class Settings(NamedTuple):

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from tensorcheck.core import globs
 from tensorcheck.core.report import Problem, Report
 from tensorcheck.core.tensor import TensorFile
-from tensorcheck.formats.npy import stem_of
 from tensorcheck.jobs.inputs import Selected, Selection, report_selection
 
 
@@ -30,7 +29,7 @@ def by_name(
     if len(sides[0]) == len(sides[1]) == 1:
         sides[1] = [(sides[0][0][0], *sides[1][0][1:])]
     elif [file.format for side in (a, b) for file in side.files] == ["npy", "npy"] and a.files and b.files:
-        first, second = (stem_of(file) for side in (a, b) for file in side.files)  # Fields are named after their file.
+        first, second = (file.stem for side in (a, b) for file in side.files)  # Fields are named after their file.
         own = re.compile(rf"^{re.escape(second)}(?=\.|$)")
         sides[1] = [(first + name[len(second) :] if own.match(name) else name, file, t) for name, file, t in sides[1]]
     everything = [spelling for listed in sides for name, _, tensor in listed for spelling in (name, tensor.name)]

@@ -13,10 +13,10 @@ from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import NumericsError
 from tensorcheck.core.source import Derived, Fetcher, Retiled, Source
 from tensorcheck.core.tensor import Tensor
-from tensorcheck.engine.plan import Job
-from tensorcheck.formats.write.sinks import Sink
+from tensorcheck.formats.common.sinks import Sink
 from tensorcheck.jobs.inputs import Selected
 from tensorcheck.jobs.measure import Measured, measure_block
+from tensorcheck.measure.plan import Job
 from tensorcheck.numerics.decode import is_missing
 from tensorcheck.numerics.pattern import Marks
 from tensorcheck.numerics.stats import Stats

@@ -8,15 +8,15 @@ from tensorcheck.core.errors import NumericsError, WriteError
 from tensorcheck.core.report import Entry, Problem, Report
 from tensorcheck.core.source import Retiled
 from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.engine.engine import Engine, Failure
-from tensorcheck.formats.stores import open_handles
-from tensorcheck.formats.write.sinks import Sink
+from tensorcheck.formats.common.sinks import Sink
 from tensorcheck.jobs import listing, nonfinite
 from tensorcheck.jobs.inputs import Selected, Selection, check_unchanged, open_paths, select
 from tensorcheck.jobs.measure import entry_of, locate_nonfinite, verify_checksums
 from tensorcheck.jobs.pipeline.flow import Flow, copy_job
 from tensorcheck.jobs.pipeline.outputs import Destination, Outputs
 from tensorcheck.jobs.pipeline.run import Run, Settings, Step, Stopped
+from tensorcheck.measure.engine import Engine, Failure
+from tensorcheck.storage.stores import open_handles
 
 
 def run_pipeline(

@@ -10,15 +10,14 @@ from tensorcheck.core.errors import UsageError, WriteError, cause_of
 from tensorcheck.core.locations import Url
 from tensorcheck.core.report import Finding, Report
 from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.formats import table
+from tensorcheck.formats import companions, table
+from tensorcheck.formats.common.sinks import Sink
+from tensorcheck.formats.common.writer import Edit, Target, Writer
 from tensorcheck.formats.discover import discover
-from tensorcheck.formats.write import companions
-from tensorcheck.formats.write.sinks import Sink
-from tensorcheck.formats.write.staging import Staging
-from tensorcheck.formats.write.writer import Edit, Target, Writer
 from tensorcheck.jobs.inputs import Opened
 from tensorcheck.jobs.pipeline.flow import Flow
 from tensorcheck.jobs.pipeline.run import Stopped
+from tensorcheck.storage.staging import Staging
 
 
 class Destination(NamedTuple):
@@ -86,13 +85,18 @@ class Outputs:
             self.edits[file], place = edits, self.places.get(file.path, file.path)
             try:
                 format = table.output_format(file, place)
-                if not self.destination.writes and not table.FORMATS[format].writer:
+                if not self.destination.writes and not format.writable:
                     self.report.notes.append(
                         f"{file.path} can be written only as another format, as with -o x.safetensors"
                     )
                     continue
-                if edits or format != file.format or (self.destination.out and not (self.folder and file.store)):
-                    target = Target(place, fresh=format != file.format, with_folder=self.folder is not None)
+                if edits or format.name != file.format or (self.destination.out and not (self.folder and file.store)):
+                    target = Target(
+                        place,
+                        fresh=format.name != file.format,
+                        with_folder=self.folder is not None,
+                        loses=table.FORMATS[file.format].lost_in_conversion,
+                    )
                     self.writers[file] = writer = table.writer_of(format)(file, edits, target)
                     self.report.findings += writer.warnings
                     self.report.notes += writer.notes

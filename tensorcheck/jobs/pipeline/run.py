@@ -9,11 +9,11 @@ from tensorcheck.core import words
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.report import Entry, Finding, Report, Severity
 from tensorcheck.core.tensor import Tensor
-from tensorcheck.engine.engine import Engine, Failure
-from tensorcheck.engine.plan import Job
 from tensorcheck.jobs import nonfinite
 from tensorcheck.jobs.measure import Measured, locate_nonfinite
 from tensorcheck.jobs.pipeline.flow import Flow, Reading
+from tensorcheck.measure.engine import Engine, Failure
+from tensorcheck.measure.plan import Job
 from tensorcheck.numerics.stats import Stats
 
 

@@ -9,14 +9,14 @@ from functools import partial
 from tensorcheck.core import words
 from tensorcheck.core.report import Entry, Finding, Report
 from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.engine.engine import Engine, Failure
-from tensorcheck.formats.stores import open_handles
 from tensorcheck.jobs.inputs import Selection, open_paths
 from tensorcheck.jobs.policy import Policy
 from tensorcheck.jobs.scan import scan_files
 from tensorcheck.jobs.timeline.jumps import Series, jump_ratio, kind_of, where_above
 from tensorcheck.jobs.timeline.order import checkpoints, step_of
 from tensorcheck.jobs.timeline.slots import owners
+from tensorcheck.measure.engine import Engine, Failure
+from tensorcheck.storage.stores import open_handles
 
 _JUMPS_LOCATED = 3
 

@@ -1,1 +1,0 @@
-"""Cuts tensors into blocks, maps work over them, and merges the results in order."""

@@ -1,0 +1,167 @@
+"""Where the blocks of a tensor are written, from any thread and in any order."""
+
+import math
+import os
+import tempfile
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tensorcheck.core import boxes
+from tensorcheck.core.boxes import Box, Shape
+from tensorcheck.core.dtypes import Array, DType
+from tensorcheck.core.errors import WriteError
+from tensorcheck.core.source import Fetcher, Store
+from tensorcheck.formats.common import records
+from tensorcheck.formats.common.strided import Strided, slowest_first
+from tensorcheck.numerics.decode import flat
+from tensorcheck.storage.stores import Region
+
+_WRITE_BACK_BYTES = 16 << 20
+
+
+class Sink(ABC):
+    tile: Shape | None = None  # The blocks that suit it, if its layout is not the input's.
+
+    @abstractmethod
+    def write(self, box: Box, block: Array) -> None: ...
+
+
+class ReadableSink(Sink):
+    @abstractmethod
+    def read(self, box: Box) -> Array:
+        """A copy of what has been written there."""
+
+
+class OutputFile(Store):
+    """A file being written. Its parts are claimed one after another, and filled at any time."""
+
+    def __init__(self, descriptor: int, *, lasting: bool) -> None:
+        self.descriptor, self.size, self.path = descriptor, 0, "the output"
+        self.lock = threading.RLock()
+        self._unsynced = 0 if lasting and hasattr(os, "posix_fadvise") else -math.inf
+
+    def claim(self, size: int) -> Region:
+        self.size += size
+        os.ftruncate(self.descriptor, self.size)
+        return Region(self, self.size - size, size)
+
+    def append(self, content: bytes | Region) -> Region:
+        region = self.claim(len(content) if isinstance(content, bytes) else content.size)
+        position = region.start
+        for chunk in [content] if isinstance(content, bytes) else content.chunks():
+            self.write(position, memoryview(chunk))
+            position += len(chunk)
+        return region
+
+    def write(self, offset: int, data: memoryview) -> None:
+        with self.lock:
+            self._unsynced += len(data)
+            while data:
+                done = os.pwrite(self.descriptor, data, offset)
+                offset, data = offset + done, data[done:]
+            if due := self._unsynced > _WRITE_BACK_BYTES:
+                self._unsynced = 0
+        if due:  # Starts the disk now, so that the final sync has little left to do.
+            start = max(0, offset - 2 * _WRITE_BACK_BYTES)
+            os.posix_fadvise(self.descriptor, start, offset - start, os.POSIX_FADV_DONTNEED)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        if os.preadv(self.descriptor, [buffer], offset) < len(buffer):
+            raise WriteError("the output shrank while it was written")
+
+
+@contextmanager
+def output_file(path: str) -> Iterator[OutputFile]:
+    with open(path, "r+b", buffering=0) as file:
+        yield OutputFile(file.fileno(), lasting=True)
+
+
+@contextmanager
+def scratch_beside(path: str) -> Iterator[OutputFile]:
+    """For an archive's members, whose checksums must be known before they are stored. It has no name."""
+    with tempfile.TemporaryFile(dir=os.path.dirname(path) or ".") as file:
+        yield OutputFile(file.fileno(), lasting=False)
+
+
+class StridedSink(ReadableSink):
+    def __init__(self, file: OutputFile, offset: int, shape: Shape, raw: np.dtype[Any], strides: Shape | None = None):
+        self.file, self.layout = file, Strided(file, offset, shape, raw, strides)
+        self.tile = self.layout.tile if strides is None else None
+
+    def read(self, box: Box) -> Array:
+        return self.layout.read(box, Fetcher())
+
+    def write(self, box: Box, block: Array) -> None:
+        layout = self.layout
+        _, start, stop = layout.extent(box)
+        if stop - start == block.size * layout.raw.itemsize and _is_dense(block.shape, layout):
+            ordered = flat(block.transpose(slowest_first(layout.strides)).astype(layout.raw, copy=False))
+            self.file.write(start, ordered.view(np.uint8).data)
+        elif stop - start > 2 * boxes.BLOCK_BYTES:
+            for piece in layout.pieces(box):
+                self.write(piece, block[boxes.within(piece, box)])
+        else:
+            with self.file.lock:  # What lies between the values is someone else's.
+                span = bytearray(self.file.read(start, stop - start))
+                np.ndarray(block.shape, layout.raw, span, 0, layout.strides)[...] = block
+                self.file.write(start, memoryview(span))
+
+
+def _is_dense(shape: Shape, layout: Strided) -> bool:
+    expected = layout.raw.itemsize
+    for stride, length in sorted(zip(layout.strides, shape, strict=True)):
+        if length > 1 and stride != expected:
+            return False
+        expected *= length
+    return True
+
+
+class PackedSink(Sink):
+    """Values of 4 bits, in bytes that start as zeros."""
+
+    def __init__(self, file: OutputFile, offset: int, shape: Shape) -> None:
+        self.file, self.offset, self.shape, self.tile = file, offset, shape, boxes.tile_of(shape, 1)
+
+    def write(self, box: Box, block: Array) -> None:
+        strides = boxes.c_strides(self.shape, 1)
+        for piece in boxes.grid(box, boxes.tile_of(self.shape, 1)):
+            _, first, stop = Strided(self.file, 0, self.shape, np.dtype("u1")).extent(piece)
+            values = np.zeros((stop + 1) // 2 * 2 - first // 2 * 2, np.uint8)
+            np.ndarray(boxes.shape_of(piece), "u1", values, first % 2, strides)[...] = block[boxes.within(piece, box)]
+            with self.file.lock:
+                old = np.frombuffer(self.file.read(self.offset + first // 2, values.size // 2), np.uint8)
+                self.file.write(self.offset + first // 2, (old | values[::2] & 15 | values[1::2] << 4).data)
+
+
+class FieldSink(Sink):
+    """One field of records that are written already."""
+
+    _lock = threading.Lock()
+
+    def __init__(self, parent: ReadableSink, leaf: records.Leaf, dtype: DType) -> None:
+        self.parent, self.leaf, self.dtype = parent, leaf, dtype
+
+    def write(self, box: Box, block: Array) -> None:
+        split = len(box) - len(self.leaf.shape)
+        with self._lock:
+            whole = self.parent.read(box[:split])
+            field = boxes.part(records.field_of(whole, self.leaf.path), box[split:])
+            if field.dtype.names:
+                parts = flat(block).view(self.dtype.part.storage).reshape(*block.shape, 2)
+                field[field.dtype.names[0]], field[field.dtype.names[1]] = parts[..., 0], parts[..., 1]
+            else:
+                field[...] = block.view(field.dtype) if field.dtype.kind == "V" else block
+            self.parent.write(box[:split], whole)
+
+
+class ArraySink(Sink):
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def write(self, box: Box, block: Array) -> None:
+        self.array[box] = block

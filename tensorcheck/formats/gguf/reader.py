@@ -1,0 +1,135 @@
+"""GGUF. The `gguf` package dequantizes. Its reader maps the file and builds every token, so it is not used."""
+
+import math
+import struct
+from typing import Any
+
+import numpy as np
+
+from tensorcheck.core import boxes, extras, limits
+from tensorcheck.core.boxes import Box, Shape
+from tensorcheck.core.dtypes import DTYPES, FLOAT32, Array
+from tensorcheck.core.errors import ReadError
+from tensorcheck.core.source import Extent, Fetcher, Source
+from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.formats.common.strided import Strided, checked_shape
+from tensorcheck.storage.stores import Region, truncated
+
+_PLAIN = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64", 30: "bfloat16"}
+_SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+_TEXT, _ARRAY = 8, 9
+
+
+class _Header:
+    def __init__(self, region: Region) -> None:
+        self.stream, self.size = region.stream(eager=True), region.size
+        self.order = "<" if region.read(4, 2) != b"\0\0" else ">"
+        self.stream.seek(4)
+
+    def skip(self, size: int) -> None:
+        if (end := self.stream.tell() + size) > self.size:
+            raise truncated("the header", end, self.size)
+        self.stream.seek(end)
+
+    def scalar(self, code: str) -> Any:
+        data = self.stream.read(size := struct.calcsize(code))
+        if len(data) < size:
+            raise truncated("the header", self.size + size - len(data), self.size)
+        return struct.unpack(self.order + code, data)[0]
+
+    def name(self) -> str:
+        limits.check("the length of a name", size := self.scalar("Q"), 1 << 16)
+        return self.stream.read(size).decode(errors="backslashreplace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        """A scalar. Text and arrays are passed over."""
+        limits.check("the depth of nesting", depth, limits.NESTING)
+        if kind in _SCALARS:
+            return self.scalar(_SCALARS[kind])
+        if kind == _TEXT:
+            return self.skip(self.scalar("Q"))
+        if kind != _ARRAY:
+            raise ReadError(f"corrupt: the metadata has a value of the unknown type {kind}")
+        kind, count = self.scalar("I"), self.scalar("Q")
+        if kind in _SCALARS:
+            return self.skip(count * struct.calcsize(_SCALARS[kind]))
+        limits.check("the length of a list in the metadata", count, 4 * limits.TENSORS)
+        for _ in range(count):
+            self.value(kind, depth + 1)
+        return None
+
+
+def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
+    header = _Header(region)
+    if (version := header.scalar("I")) not in (2, 3):
+        raise ReadError(f"GGUF version {version} is not read; versions 2 and 3 are")
+    count, entries = header.scalar("Q"), header.scalar("Q")
+    limits.check("the number of tensors", count, limits.TENSORS)
+    limits.check("the number of metadata entries", entries, limits.TENSORS)
+    metadata = {header.name(): header.value(header.scalar("I")) for _ in range(entries)}
+    described = []
+    for _ in range(count):
+        name = header.name()
+        limits.check("the number of axes", rank := header.scalar("I"), limits.AXES)
+        shape = checked_shape([header.scalar("Q") for _ in range(rank)][::-1])
+        described.append((name, shape, header.scalar("I"), header.scalar("Q")))
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment <= 0:
+        raise ReadError("corrupt: the alignment is not a positive number")
+    start = -(-header.stream.tell() // alignment) * alignment
+    for name, shape, code, offset in described:
+        try:
+            tensor, size = _tensor(name, shape, code, region.part(start + offset), header.order)
+        except ReadError as error:
+            file.fail(name, str(error))
+            continue
+        if start + offset + size > region.size:
+            raise truncated(name, start + offset + size, region.size)
+        file.tensors.append(tensor)
+
+
+def _tensor(name: str, shape: Shape, code: int, data: Region, order: Any) -> tuple[Tensor, int]:
+    if code in _PLAIN:
+        dtype = DTYPES[_PLAIN[code]]
+        tensor = Tensor(name, dtype, Strided(data.store, data.start, shape, dtype.storage.newbyteorder(order)))
+        return tensor, tensor.nbytes
+    gguf = extras.require("gguf", "gguf", "a quantized tensor")
+    if code not in gguf.GGML_QUANT_SIZES or order == ">":
+        raise ReadError(f"the quantization type {code} is not known to the gguf package, or is big-endian")
+    group, size = gguf.GGML_QUANT_SIZES[code]
+    if not shape or shape[-1] % group:
+        raise ReadError(f"corrupt: its rows are no multiple of {group} values")
+    stored = Strided(data.store, data.start, (*shape[:-1], shape[-1] // group), np.dtype(f"V{size}"))
+    tensor = Tensor(name, FLOAT32, Dequantized(stored, code, group), stored_as=gguf.GGMLQuantizationType(code).name)
+    return tensor, math.prod(stored.shape) * size
+
+
+class Dequantized(Source):
+    def __init__(self, stored: Strided, code: int, group: int) -> None:
+        """Each element of `stored` is the bytes of `group` values."""
+        self.stored, self.code, self.group = stored, code, group
+        self.shape = (*stored.shape[:-1], stored.shape[-1] * group)
+
+    @property
+    def tile(self) -> Shape:
+        return boxes.tile_of(self.shape, 4, (*[1] * (len(self.shape) - 1), self.group))
+
+    def _groups(self, box: Box) -> Box:
+        return (*box[:-1], slice(box[-1].start // self.group, -(-box[-1].stop // self.group)))
+
+    def extent(self, box: Box) -> Extent:
+        return self.stored.extent(self._groups(box))
+
+    @np.errstate(all="ignore")
+    def read(self, box: Box, fetcher: Fetcher) -> Array:
+        import gguf
+
+        stored = np.ascontiguousarray(self.stored.read(self._groups(box), fetcher))
+        try:
+            values = gguf.quants.dequantize(stored.view(np.uint8).reshape(1, -1), gguf.GGMLQuantizationType(self.code))
+        except NotImplementedError as error:
+            raise ReadError(f"the gguf package cannot dequantize it: {error}") from error
+        first = box[-1].start % self.group
+        return np.asarray(
+            values.reshape(*stored.shape[:-1], -1)[..., first : first + box[-1].stop - box[-1].start], np.float32
+        )

@@ -1,0 +1,49 @@
+"""Reads the members of an .npz file."""
+
+from functools import partial
+from typing import NamedTuple
+from zipfile import ZipInfo
+
+from tensorcheck.core.errors import ReadError
+from tensorcheck.core.tensor import ReadOptions, TensorFile
+from tensorcheck.formats.npy import MAGIC
+from tensorcheck.formats.npy import reader as npy
+from tensorcheck.storage import archives
+from tensorcheck.storage.stores import Region
+
+_SPARSE_STRUCTURE = {"indices", "indptr", "shape", "row", "col", "coords", "offsets", "_is_array"}
+
+
+class Member(NamedTuple):
+    info: ZipInfo
+    region: Region
+    arrays: list[npy.StoredArray]
+
+
+def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
+    file.origin = []
+    archives.prefetch_headers(region)
+    for info in archives.open_archive(region).infolist():
+        name = info.filename.removesuffix(".npy")
+        try:
+            file.origin.append(_read_member(file, name, info, archives.member_region(region, info), options))
+        except ReadError as error:
+            file.fail(name, str(error))
+    if {"format.npy", "shape.npy", "data.npy"} <= {member.info.filename for member in file.origin}:
+        for tensor in file.tensors:
+            if tensor.name in _SPARSE_STRUCTURE:
+                tensor.role = "index"
+            tensor.may_repeat = tensor.name == "data" and any(other.name in ("row", "coords") for other in file.tensors)
+
+
+def _read_member(file: TensorFile, name: str, info: ZipInfo, region: Region, options: ReadOptions) -> Member:
+    arrays = []
+    if info.filename.endswith(".npy") or region.read(0, 6) == MAGIC:
+        arrays = npy.read_arrays(file, name, region, options)
+    elif not info.is_dir():
+        file.skip(name, "not an array")
+    if isinstance(region.store, archives.Decompressed):
+        region.store.close()
+    elif arrays and arrays[0].tensors and not region.store.remote:
+        arrays[0].tensors[0].verify = partial(archives.verify_checksum, region, info.CRC)
+    return Member(info, region, arrays)

@@ -1,0 +1,32 @@
+"""Finds the arrays and tensors in pickles."""
+
+from typing import Any
+
+from tensorcheck.core import limits
+from tensorcheck.core.errors import ReadError
+from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.formats.pickles import arrays, machine
+from tensorcheck.formats.pickles.torch_tensors import TorchReader
+from tensorcheck.formats.pickles.walk import Walk
+from tensorcheck.storage.stores import Region
+
+
+def read(file: TensorFile, region: Region, options: ReadOptions, name: str = "") -> None:
+    """pickle.dump can append to an open file. Later pickles are named by their numbers."""
+    for number in range(limits.TENSORS):
+        pickle = machine.load(region)
+        walk(file, options, str(number or name), pickle.root)
+        region = region.part(pickle.size)
+        if not region.size:
+            break
+
+
+def walk(
+    file: TensorFile, options: ReadOptions, name: str, root: Any, reader: TorchReader | None = None
+) -> list[Tensor]:
+    """Adds a loaded pickle's tensors to the file, with `name` before theirs."""
+    return Walk(file, options, [reader or TorchReader(_no_storage), arrays.read]).run(name, root)
+
+
+def _no_storage(key: str) -> Region:
+    raise ReadError("its values are not in this file: it is only the pickle of a checkpoint")

@@ -1,0 +1,55 @@
+"""Reads a checkpoint in either form."""
+
+from functools import cache
+from typing import NamedTuple
+from zipfile import ZipInfo
+
+from tensorcheck.core import limits
+from tensorcheck.core.errors import ReadError
+from tensorcheck.core.tensor import ReadOptions, TensorFile
+from tensorcheck.formats.pickles import machine
+from tensorcheck.formats.pickles.reader import walk
+from tensorcheck.formats.pickles.torch_storages import load_legacy
+from tensorcheck.formats.pickles.torch_tensors import TorchReader
+from tensorcheck.storage import archives
+from tensorcheck.storage.stores import Region
+
+
+class Archive(NamedTuple):
+    """The `origin` of a checkpoint in the zip form."""
+
+    members: dict[str, ZipInfo]  # By their names within the top folder.
+    big_endian: bool
+
+
+def read(file: TensorFile, region: Region, options: ReadOptions, name: str = "") -> None:
+    """`name` goes before the names in it."""
+    if region.read(0, 2) == b"PK":
+        _read_archive(file, region, options, name)
+        return
+    for number in range(limits.TENSORS):  # torch.save can append to an open file.
+        root, storages, region = load_legacy(region)
+        walk(file, options, str(number or name), root, TorchReader(storages.__getitem__))
+        if not region.size:
+            break
+
+
+def _read_archive(file: TensorFile, region: Region, options: ReadOptions, name: str) -> None:
+    archives.prefetch_headers(region)
+    infos = archives.open_archive(region).infolist()
+    top = min((info.filename for info in infos if info.filename.endswith("data.pkl")), key=len).removesuffix("data.pkl")
+    members = {info.filename.removeprefix(top): info for info in infos}
+
+    @cache
+    def member(name: str) -> Region:
+        if name not in members:
+            raise ReadError(f"corrupt: the archive has no member {name}")
+        return archives.member_region(region, members[name])
+
+    big_endian = "byteorder" in members and member("byteorder").read(0, 3) == b"big"
+    file.origin = Archive(members, big_endian)
+    for stem in ("data", "constants"):  # TorchScript has constants too.
+        if f"{stem}.pkl" in members:
+            limits.check("the size of the pickle", members[f"{stem}.pkl"].file_size, limits.PICKLE_BYTES)
+            reader = TorchReader(member, big_endian, f"{stem}/")
+            walk(file, options, name if stem == "data" else stem, machine.load(member(f"{stem}.pkl")).root, reader)

@@ -1,0 +1,95 @@
+"""Reads and validates a safetensors header."""
+
+import json
+import math
+from typing import Any
+
+from tensorcheck.core import limits
+from tensorcheck.core.dtypes import DTYPES
+from tensorcheck.core.errors import ReadError
+from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.formats.common.roles import role_of
+from tensorcheck.formats.common.strided import Packed, Strided, checked_shape
+from tensorcheck.storage.stores import Region, truncated
+
+CODES = {
+    "F64": DTYPES["float64"],
+    "F32": DTYPES["float32"],
+    "F16": DTYPES["float16"],
+    "BF16": DTYPES["bfloat16"],
+    "F8_E4M3": DTYPES["float8_e4m3fn"],
+    "F8_E5M2": DTYPES["float8_e5m2"],
+    "F8_E4M3FNUZ": DTYPES["float8_e4m3fnuz"],
+    "F8_E5M2FNUZ": DTYPES["float8_e5m2fnuz"],
+    "F8_E8M0": DTYPES["float8_e8m0fnu"],
+    "F4": DTYPES["float4_e2m1fn"],
+    "C64": DTYPES["complex64"],
+    "BOOL": DTYPES["bool"],
+    **{f"I{bits}": DTYPES[f"int{bits}"] for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": DTYPES[f"uint{bits}"] for bits in (8, 16, 32, 64)},
+}
+
+
+def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
+    length = int.from_bytes(region.read(0, 8), "little")
+    limits.check("the size of the header", length, limits.JSON_HEADER_BYTES)
+    start = 8 + length
+    if start > region.size:
+        raise truncated("the header", start, region.size)
+    header = parse_json(region.read(8, length), "the safetensors header")
+    file.origin = header.pop("__metadata__", None)
+    for begin, end, name, entry in _validated(header, start, region.size):
+        if (dtype := CODES.get(entry["dtype"])) is None:
+            file.fail(name, f"the dtype {entry['dtype']} is not supported")
+            continue
+        shape = checked_shape(entry["shape"])
+        if math.prod(shape) * dtype.bits != 8 * (end - begin):
+            raise ReadError(f"corrupt: {name} has {end - begin:,} bytes, which do not fit its shape and dtype")
+        offset = start + begin
+        source = (
+            Packed(region.store, offset, shape)
+            if dtype.bits == 4
+            else Strided(region.store, offset, shape, dtype.storage)
+        )
+        file.tensors.append(Tensor(name, dtype, source, role_of(name, shape)))
+
+
+def parse_json(text: bytes, what: str) -> dict[str, Any]:
+    # Counted first, since parsed JSON takes many times the memory of its text.
+    limits.check(f"the number of entries in {what}", text.count(b"{"), limits.TENSORS)
+    limits.check(f"the number of lists in {what}", text.count(b"["), 2 * limits.TENSORS)
+    limits.check(f"the number of values in {what}", text.count(b","), 12 * limits.TENSORS)
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ReadError(f"corrupt: {what} is not valid JSON ({error})") from error
+    if not isinstance(parsed, dict):
+        raise ReadError(f"corrupt: {what} is not a JSON object")
+    return parsed
+
+
+def _validated(header: dict[str, Any], start: int, size: int) -> list[tuple[int, int, str, Any]]:
+    """The entries in the order of their data. They must cover it exactly, or some bytes would go unchecked."""
+    entries = []
+    for name, entry in header.items():
+        try:
+            begin, end = entry["data_offsets"]
+            whole = (
+                type(begin) is type(end) is int and begin <= end and type(entry["dtype"]) is str and "shape" in entry
+            )
+        except (TypeError, KeyError, ValueError):
+            whole = False
+        if not whole:
+            raise ReadError(f"corrupt: the header's entry for {name} needs a dtype, a shape and two offsets")
+        entries.append((begin, end, name, entry))
+    entries.sort()
+    position = 0
+    for begin, end, name, _ in entries:
+        if begin != position:
+            raise ReadError(f"corrupt: {name} {'overlaps other data' if begin < position else 'follows a gap'}")
+        position = end
+    if start + position > size:
+        raise truncated("the file", start + position, size)
+    if start + position < size:
+        raise ReadError(f"corrupt: the last {size - start - position:,} bytes belong to no tensor")
+    return entries

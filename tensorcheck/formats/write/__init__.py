@@ -1,1 +1,0 @@
-"""Writes tensor files. `writer` has the interface, and `staging` makes each write whole or absent."""

@@ -1,0 +1,109 @@
+"""Runs the same tasks on a Dask cluster. Workers read the data themselves, and only results travel."""
+
+import logging
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from itertools import islice
+from typing import Any
+
+import tensorcheck
+from tensorcheck.core import extras
+from tensorcheck.core.errors import TensorcheckError, cause_of
+from tensorcheck.measure.engine import REMOTE_THREADS, Engine, Item, Progress, Result, map_on_threads
+from tensorcheck.storage.stores import open_handles
+
+PATIENCE = 15.0  # Seconds to wait for a scheduler, or for a worker.
+_BATCH = 32  # Tasks sent as one: Dask spends milliseconds on each.
+
+
+class ClusterError(TensorcheckError):
+    """The cluster cannot do the work."""
+
+
+def run_batch(payload: bytes, version: str, threads: int) -> bytes:
+    """On a worker. The tasks are pickled already, so that Dask does not search them for its own objects."""
+    if version != tensorcheck.__version__:  # A worker may have joined after the check.
+        raise ClusterError(f"version mismatch: a worker has tensorcheck {tensorcheck.__version__}, not {version}")
+    function, items = pickle.loads(payload)
+    with open_handles():
+        return pickle.dumps(list(map_on_threads(function, items, threads)))
+
+
+class ClusterEngine(Engine):
+    def __init__(self, address: str, threads: int | None, progress: Progress | None) -> None:
+        super().__init__(threads, progress)
+        self.address = address
+        self._client: Any = None
+
+    def local(self) -> Engine:
+        return Engine(self.threads, self.progress)
+
+    def close(self) -> None:
+        if self._client:
+            self._client.close()
+
+    def _workers(self) -> int:
+        return len(self._client.nthreads())
+
+    def _connect(self) -> None:
+        distributed = extras.require("distributed", "cluster", "--scheduler")
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        try:
+            self._client = distributed.Client(self.address, timeout=PATIENCE / 3, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise ClusterError(
+                f"no Dask scheduler answers at {self.address}. Start one with `dask scheduler`"
+            ) from error
+        self._await_worker()
+        versions = self._client.get_versions(packages=["tensorcheck"])
+        ours = _essentials(versions["client"])
+        for place, found in {"the scheduler": versions["scheduler"], **versions["workers"]}.items():
+            for name, theirs in _essentials(found).items():
+                if theirs != ours[name]:
+                    there = f"{name} {theirs}" if theirs else f"no {name}"
+                    raise ClusterError(f"version mismatch: {place} has {there}, and this machine {ours[name]}")
+
+    def _await_worker(self) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while not self._workers():
+            if time.monotonic() > deadline:
+                raise ClusterError(f"the cluster has no workers. Start some with `dask worker {self.address}`")
+            time.sleep(0.2)
+
+    def map(
+        self, function: Callable[[Item], Result], items: Iterable[Item], *, tiny: bool = False
+    ) -> Generator[Result, None, None]:
+        remaining, running = iter(items), deque[Any]()
+        threads, window = REMOTE_THREADS // 2 if self.remote else 1, 0
+        try:
+            while batch := list(islice(remaining, _BATCH)):
+                if not self._client:
+                    self._connect()
+                window = window or 4 * sum(self._client.nthreads().values())
+                payload = pickle.dumps((function, batch))
+                running.append(self._client.submit(run_batch, payload, tensorcheck.__version__, threads, pure=False))
+                if len(running) > window:
+                    yield from self._result(running.popleft())
+            while running:
+                yield from self._result(running.popleft())
+        except TensorcheckError:
+            raise
+        except Exception as error:
+            raise ClusterError(f"the cluster failed: {cause_of(error)}") from error
+
+    def _result(self, future: Any) -> Any:
+        """Dask gives a dead worker's tasks to another, but would wait for ever if there were none."""
+        while True:
+            try:
+                return pickle.loads(future.result(timeout=2))
+            except TimeoutError:
+                self._await_worker()
+
+
+def _essentials(versions: dict[str, Any]) -> dict[str, str | None]:
+    packages = versions["packages"]
+    return {"Python": ".".join(packages["python"].split(".")[:2])} | {
+        name: packages.get(name) for name in ("tensorcheck", "distributed")
+    }

@@ -1,0 +1,92 @@
+"""Members of zip archives, which npz, PyTorch and Keras files all are."""
+
+import struct
+import threading
+import zipfile
+from typing import IO, Any
+
+from tensorcheck.core import limits
+from tensorcheck.core.errors import ReadError
+from tensorcheck.core.source import Store
+from tensorcheck.storage.stores import Region, kept_open, truncated
+
+LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+
+@kept_open
+def open_archive(region: Region) -> zipfile.ZipFile:
+    tail = region.read(max(0, region.size - 98), 98)
+    if tail.startswith(b"PK\6\6"):  # Past 65,535 members, this record counts them. The directory is costly to read.
+        limits.check("the number of members", int.from_bytes(tail[32:40], "little"), limits.TENSORS)
+    try:
+        return zipfile.ZipFile(region.stream())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise ReadError(
+            f"truncated or corrupt: it starts as a zip archive, but its directory is unreadable ({error}). "
+            "Download or copy it again, or check that its writer finished"
+        ) from error
+
+
+def prefetch_headers(archive: Region) -> None:
+    archive.store.prefetch(archive.start + member.header_offset for member in open_archive(archive).filelist)
+
+
+def member_region(archive: Region, member: zipfile.ZipInfo) -> Region:
+    """An uncompressed member is read in place, on all threads."""
+    if member.flag_bits & 1:
+        raise ReadError("the member is encrypted")
+    if member.compress_type != zipfile.ZIP_STORED:
+        return Region.of(Decompressed(archive, member))
+    header = archive.read(max(member.header_offset, 0), LOCAL_HEADER.size)
+    if len(header) < LOCAL_HEADER.size or not header.startswith(b"PK\3\4"):
+        raise ReadError(f"corrupt zip archive: the member {member.filename} is not where the directory says")
+    start = member.header_offset + LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack(header)[1:])
+    if start + member.file_size > archive.size:
+        raise truncated(f"the member {member.filename}", start + member.file_size, archive.size)
+    return archive.part(start, member.file_size)
+
+
+def verify_checksum(region: Region, expected: int) -> None:
+    import deflate
+
+    found = 0
+    for chunk in region.chunks():
+        found = deflate.crc32(chunk, found)
+    if found != expected:
+        raise ReadError("corrupt: the data does not match its CRC-32. Download or copy the file again")
+
+
+class Decompressed(Store):
+    """A compressed member. Its checksum is verified when the last byte is read."""
+
+    sequential = True
+
+    def __init__(self, archive: Region, member: zipfile.ZipInfo) -> None:
+        self.archive, self.member = archive, member
+        self.path, self.size = archive.store.path, member.file_size
+        self._lock = threading.Lock()
+        self._stream: IO[bytes] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Decompressed, (self.archive, self.member)
+
+    def close(self) -> None:
+        self._stream = None
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        with self._lock:
+            stream, self._stream = self._stream, None
+            try:
+                if stream is None or stream.tell() > offset:
+                    stream = open_archive(self.archive).open(self.member)
+                while stream.tell() < offset and stream.read(min(offset - stream.tell(), self.read_ahead)):
+                    pass
+                data = stream.read(len(buffer))
+            except ReadError:
+                raise
+            except Exception as error:  # Each codec has errors of its own.
+                raise ReadError(f"corrupt: the member cannot be decompressed ({error})") from error
+            if len(data) < len(buffer):
+                raise truncated("the member", self.size, stream.tell())
+            buffer[:] = data
+            self._stream = stream if stream.tell() < self.size else None

@@ -1,0 +1,115 @@
+"""Buckets and hubs through fsspec, which also finds the credentials."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tensorcheck.core import extras
+from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.locations import Url
+from tensorcheck.core.source import Store
+from tensorcheck.storage.remote.store import CHANGED, DENIED, RemoteStore, Transient, with_retries
+
+T = TypeVar("T")
+
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified")
+
+
+def is_web(url: Url) -> bool:
+    return url.lower().startswith(("http://", "https://"))
+
+
+def attempt(call: Callable[[], T]) -> T:
+    """Words a library's error, and says whether it is worth another try."""
+    try:
+        return call()
+    except ReadError:
+        raise
+    except FileNotFoundError:
+        raise ReadError("not found") from None
+    except Exception as error:
+        name, status = type(error).__name__, getattr(error, "status", None) or getattr(error, "code", None)
+        if isinstance(error, PermissionError) or status in (401, 403) or name.startswith("Gated"):
+            raise ReadError(f"{DENIED} ({cause_of(error)})") from None
+        if name == "NoCredentialsError":
+            raise ReadError("no credentials were found. For a public bucket, set FSSPEC_S3_ANON=true") from None
+        # These come after the library's own retries.
+        raise (ReadError if "Connect" in name or isinstance(error, ValueError) else Transient)(
+            cause_of(error)
+        ) from None
+
+
+def filesystem(url: Url) -> tuple[Any, str]:
+    fsspec = extras.require("fsspec", "remote", "a URL")
+    try:
+        return fsspec.core.url_to_fs(url.address)  # type: ignore[no-any-return]
+    except ImportError as error:
+        raise extras.missing("remote", f"{url.partition(':')[0]}://", error) from None
+    except ValueError as error:
+        raise ReadError(cause_of(error)) from None
+
+
+def _info(url: Url) -> dict[str, Any]:
+    system, path = filesystem(url)
+    system.invalidate_cache(path)  # A listing would otherwise answer, with what was true before.
+    return with_retries(lambda: attempt(lambda: system.info(path)))  # type: ignore[no-any-return]
+
+
+def is_folder(url: Url) -> bool:
+    """On the web, a folder is a URL that ends in a slash."""
+    return url.endswith(("/", ".zarr")) if is_web(url) else bool(_info(url)["type"] == "directory")
+
+
+def list_files(url: Url) -> list[str]:
+    """All objects under a prefix, by their names within it."""
+    system, path = filesystem(url)
+    system.invalidate_cache()
+    prefix = path.rstrip("/") + "/"
+    found = with_retries(lambda: attempt(lambda: _walk(system, prefix) if is_web(url) else system.find(path)))
+    return [
+        name[len(prefix) :] for name in found if name.startswith(prefix) and not name.endswith("/") and name != prefix
+    ]
+
+
+def _walk(system: Any, folder: str, depth: int = 0) -> list[str]:
+    """Follows a web server's index pages. fsspec's own walk passes over those that fail."""
+    links = [
+        link
+        for link in system.ls(folder, detail=False)
+        if link.startswith(folder) and link != folder and "?" not in link
+    ]
+    return [
+        name
+        for link in links
+        for name in (_walk(system, link, depth + 1) if link.endswith("/") and depth < 20 else [link])
+    ]
+
+
+def open_object(url: Url) -> Store:
+    if not is_web(url):
+        return BucketObject(url)
+    from tensorcheck.storage.remote.http import HttpObject
+
+    return HttpObject(url)
+
+
+def _stamp(info: dict[str, Any]) -> tuple[int, str | None]:
+    return info["size"], next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
+
+
+class BucketObject(RemoteStore):
+    def __init__(self, url: Url) -> None:
+        super().__init__(url)
+        self.size, self.version = _stamp(_info(url))
+
+    def request(self, offset: int, buffer: memoryview) -> None:
+        system, path = filesystem(self.url)
+        data = attempt(lambda: system.cat_file(path, start=offset, end=offset + len(buffer)))
+        if len(data) > len(buffer):
+            raise ReadError("the server ignores Range requests. Download the file first")
+        if len(data) < len(buffer):
+            raise Transient("the server sent fewer bytes than were asked for")
+        buffer[:] = data
+
+    def check_unchanged(self) -> None:
+        if _stamp(_info(self.url)) != (self.size, self.version):
+            raise ReadError(CHANGED)

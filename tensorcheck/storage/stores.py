@@ -1,0 +1,180 @@
+"""Files on disk as stores, and the handles that stay open while a job runs."""
+
+import io
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+from tensorcheck.core.errors import ReadError
+from tensorcheck.core.locations import Url
+from tensorcheck.core.source import PAGE, Store
+
+Opener = TypeVar("Opener", bound=Callable[..., Any])
+
+_caches: list[Any] = []
+
+
+def kept_open(opener: Opener) -> Opener:
+    """Keeps the latest handles until `open_handles` ends. A folder may hold more files than we may open."""
+    _caches.append(lru_cache(maxsize=32)(opener))
+    return _caches[-1]  # type: ignore[no-any-return]
+
+
+@contextmanager
+def open_handles() -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for cache in _caches:
+            cache.cache_clear()
+
+
+def truncated(what: str, needed: int, found: int) -> ReadError:
+    return ReadError(
+        f"truncated: {what} needs {needed:,} bytes, but there are only {found:,}. "
+        "Download or copy it again, or check that its writer finished"
+    )
+
+
+class _Descriptor:
+    """Closes when the last reader drops it, which may be after the cache has."""
+
+    number = -1
+
+    def __init__(self, path: str) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.number >= 0:
+            close(self.number)
+
+
+@kept_open
+def _descriptor(path: str, stamp: tuple[int, ...]) -> _Descriptor:
+    descriptor = _Descriptor(path)
+    if _stamp(os.fstat(descriptor.number)) != stamp:
+        raise ReadError(CHANGED)
+    return descriptor
+
+
+CHANGED = "the file changed while it was read. Try again when its writer has finished"
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns
+
+
+class LocalFile(Store):
+    """Read with preadv: a mapped file would kill the process if a training job truncated it."""
+
+    alignment = PAGE
+
+    def __init__(self, path: str) -> None:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise ReadError("not a regular file: pipes and devices cannot be read at an offset")
+        self.path, self.size, self._stamp = os.path.abspath(path), status.st_size, _stamp(status)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LocalFile) and (self.path, self._stamp) == (other.path, other._stamp)
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        descriptor = _descriptor(self.path, self._stamp)
+        while buffer:
+            done = os.preadv(descriptor.number, [buffer], offset)
+            if not done:
+                raise ReadError(CHANGED)
+            offset, buffer = offset + done, buffer[done:]
+
+    def check_unchanged(self) -> None:
+        if _stamp(os.stat(self.path)) != self._stamp:
+            raise ReadError(CHANGED)
+
+
+class Bytes(Store):
+    def __init__(self, data: bytes) -> None:
+        self.data, self.size, self.path = data, len(data), "memory"
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
+
+
+def open_store(path: str) -> Store:
+    if not isinstance(path, Url):
+        return LocalFile(path)
+    from tensorcheck.storage.remote.objects import open_object
+
+    return open_object(path)
+
+
+class Region(NamedTuple):
+    """A run of a store's bytes: a whole file, or a member of an archive."""
+
+    store: Store
+    start: int
+    size: int
+
+    @staticmethod
+    def of(store: Store) -> "Region":
+        return Region(store, 0, store.size)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self.store.read(self.start + offset, max(0, min(size, self.size - offset)))
+
+    def part(self, offset: int, size: int | None = None) -> "Region":
+        return Region(self.store, self.start + offset, self.size - offset if size is None else size)
+
+    def chunks(self) -> Iterator[bytes]:
+        step = self.store.read_ahead
+        return (self.read(offset, step) for offset in range(0, self.size, step))
+
+    def stream(self, *, eager: bool = False) -> io.BufferedReader:
+        """A file object, for libraries that want one. `eager` is for reading it from start to end."""
+        return io.BufferedReader(_RawStream(self), PAGE if not self.store.remote else 1 << 20 if eager else 1 << 14)
+
+
+class Joined(Store):
+    """Several regions, end to end."""
+
+    def __init__(self, parts: list[Region]) -> None:
+        self.parts, self.path, self.size = parts, parts[0].store.path, sum(part.size for part in parts)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        for part in self.parts:
+            if offset < part.size and (piece := buffer[: part.size - offset]):
+                part.store.read_into(part.start + offset, piece)
+                buffer = buffer[len(piece) :]
+            offset = max(0, offset - part.size)
+        if buffer:
+            raise ReadError("truncated: its external files are too short")
+
+
+class _RawStream(io.RawIOBase):
+    def __init__(self, region: Region) -> None:
+        self._region, self._position = region, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._region.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")[: max(0, self._region.size - self._position)]
+        if view:
+            self._region.store.read_into(self._region.start + self._position, view)
+        self._position += len(view)
+        return len(view)

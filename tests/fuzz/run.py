@@ -1,0 +1,40 @@
+"""Fuzzes our own parsers with atheris: `python tests/fuzz/run.py TARGET -max_total_time=180`.
+
+TARGET is `expression`, or a key of SEEDS in tests/mangled.py. Further flags are libFuzzer's.
+"""
+
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import atheris
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+EXPRESSIONS = [
+    "softmax(x @ x.T, axis=0)[::-1, y] / 2",
+    "concat(split(x, 2))",
+    "absmax < 2 ** 4 and shape[0] in [1], 'no'",
+]
+
+with atheris.instrument_imports(include=["tensorcheck"]):
+    import mangled
+
+    for data in mangled.SEEDS.values():  # Loads the readers, which are imported on use.
+        with tempfile.NamedTemporaryFile() as file:
+            mangled.scan_bytes(data, file.name)
+    mangled.evaluate_text("x")
+
+if __name__ == "__main__":
+    target = sys.argv.pop(1)
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as corpus, tempfile.NamedTemporaryFile() as file:
+        for number, seed in enumerate(
+            map(str.encode, EXPRESSIONS) if target == "expression" else [mangled.SEEDS[target]]
+        ):
+            Path(corpus, str(number)).write_bytes(seed)
+        if target == "expression":
+            atheris.Setup([*sys.argv, corpus], lambda data: mangled.evaluate_text(data.decode(errors="replace")))
+        else:
+            atheris.Setup([*sys.argv, corpus], lambda data: mangled.scan_bytes(data, file.name))
+        atheris.Fuzz()
