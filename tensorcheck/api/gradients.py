@@ -6,11 +6,11 @@ from typing import Any
 from tensorcheck.autodiff.expression import Expression
 from tensorcheck.core.dtypes import Array, from_numpy
 from tensorcheck.core.errors import NumericsError, UsageError
-from tensorcheck.core.report import Entry
 from tensorcheck.formats.memory import as_array
 from tensorcheck.jobs import evaluate as evaluation
 from tensorcheck.jobs.gradcheck import frameworks, job, subjects
 from tensorcheck.jobs.gradcheck.check import Options, check
+from tensorcheck.jobs.gradcheck.results import Check
 from tensorcheck.render import render
 from tensorcheck.render.page import ViewOptions
 
@@ -18,10 +18,10 @@ from tensorcheck.render.page import ViewOptions
 class GradcheckResult:
     """True if the verdict is "pass". `str()` gives the full report."""
 
-    def __init__(self, entry: Entry) -> None:
-        self._entry = entry
-        self.verdict: str = entry["verdict"]
-        self.max_error: float = entry["max_error"]
+    def __init__(self, result: Check) -> None:
+        self._check = result
+        self.verdict: str = result.verdict
+        self.max_error: float = result.max_error
         self.ok: bool = self.verdict == "pass"
 
     def __bool__(self) -> bool:
@@ -29,13 +29,11 @@ class GradcheckResult:
 
     def __repr__(self) -> str:
         """One line, which is what pytest shows."""
-        detail = (
-            ". ".join(filter(None, (self._entry["cause"], self._entry["message"]))) or f"max_error {self.max_error:.2g}"
-        )
+        detail = ". ".join(filter(None, (self._check.cause, self._check.message))) or f"max_error {self.max_error:.2g}"
         return f"<gradcheck {self.verdict}: {detail}>"
 
     def __str__(self) -> str:
-        return render("text", job.report_of([self._entry]), ViewOptions())
+        return render("text", job.report_of([self._check]), ViewOptions())
 
 
 def evaluate(expression: str, inputs: Any) -> Any:

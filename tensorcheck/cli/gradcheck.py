@@ -10,7 +10,7 @@ from tensorcheck.autodiff.expression import Expression
 from tensorcheck.cli import arrays, options
 from tensorcheck.cli.output import reporting
 from tensorcheck.core.dtypes import Array, DType
-from tensorcheck.core.report import Problem, Report
+from tensorcheck.core.report import Report
 from tensorcheck.core.tensor import ReadOptions
 from tensorcheck.jobs.gradcheck import frameworks, job, loader, subjects
 from tensorcheck.jobs.gradcheck.check import Options, check
@@ -65,13 +65,7 @@ def command(
     if dtype and not dtype.inexact:
         raise click.UsageError(f"{dtype} has no gradients: pass a float or complex --dtype")
     if listing:
-        return Report(
-            "gradcheck",
-            {
-                "checks": [],
-                "ops": [{"name": op.name, "example": op.sample, "complex": op.complex} for op in job.find_ops(ops)],
-            },
-        )
+        return job.list_ops(ops)
     if not specs:
         return job.check_ops(ops, dtype, tuning)
     inputs = read_inputs(specs, dtype, tuning.seed, ReadOptions(assume_dtype))
@@ -88,4 +82,4 @@ def _check_function(fn: str, inputs: dict[str, Array], tuning: Options, vjp: str
             inputs = {name: inputs[name] for name in subjects.in_call_order(function, list(inputs))}
             return job.report_of([check(fn, subject, inputs, tuning)])
     except subjects.UserCodeError as error:
-        return Report("gradcheck", {"checks": []}, errors=[Problem(None, fn, str(error))])
+        return job.report_of_error(fn, error)

@@ -28,8 +28,17 @@ class Column(NamedTuple):
     leeway: Array  # The user's own tolerance.
 
     @property
+    def skipped(self) -> bool:
+        """A kink excuses any finite gradient."""
+        return self.on_kink and bool(np.isfinite(self.analytic).all())
+
+    @property
+    def gap(self) -> Array:
+        return np.asarray(np.abs(self.analytic - self.numeric))
+
+    @property
     def wrong(self) -> Array:
-        agrees = np.abs(self.analytic - self.numeric) <= np.maximum(self.tolerance, self.leeway)
+        agrees = self.gap <= np.maximum(self.tolerance, self.leeway)
         return np.asarray((~agrees & np.isfinite(self.tolerance)) | ~np.isfinite(self.analytic))
 
     @property
@@ -149,7 +158,7 @@ class Judge:
         As far as it strays from a smooth curve there, by its own rounding or by detail that the step cannot
         resolve, the two may differ. `steps` has one for each entry.
         """
-        tolerance, gap = column.tolerance.copy(), np.abs(column.analytic - column.numeric)
+        tolerance, gap = column.tolerance.copy(), column.gap
         wrong = np.flatnonzero(column.wrong & np.isfinite(gap))
         for entry in wrong[np.argsort(-gap[wrong] / tolerance[wrong])]:
             tolerance[entry] += 3 * self._roughness(column, int(entry), steps[entry])

@@ -6,18 +6,18 @@ import numpy as np
 
 from tensorcheck.core import words
 from tensorcheck.core.dtypes import Array
-from tensorcheck.core.report import Entry
 from tensorcheck.jobs.gradcheck.columns import DENSE, Column
 from tensorcheck.jobs.gradcheck.problem import Problem
+from tensorcheck.jobs.gradcheck.results import WrongEntry
 
 _WORST = 5
 _MAP_SHAPE = 12, 48
 
 
-def worst_entries(problem: Problem, failed: Sequence[Column]) -> list[Entry]:
+def worst_entries(problem: Problem, failed: Sequence[Column]) -> list[WrongEntry]:
     ranked = []
     for column in failed:
-        excess = np.nan_to_num(np.abs(column.analytic - column.numeric) / column.tolerance, nan=np.inf)
+        excess = np.nan_to_num(column.gap / column.tolerance, nan=np.inf)
         entries = np.flatnonzero(column.wrong)
         ranked += [
             (column.rows[at] == DENSE, -excess[at], column.position, at, column)
@@ -25,13 +25,13 @@ def worst_entries(problem: Problem, failed: Sequence[Column]) -> list[Entry]:
         ]
     ranked.sort(key=lambda item: item[:4])
     return [
-        {
-            "input": problem.inputs.label(column.position),
-            "output": "(g·out)" if dense else problem.outputs.label(int(column.rows[at])),
-            "analytic": float(column.analytic[at]),
-            "numeric": float(column.numeric[at]),
-            "error": float(column.tolerance[at]),
-        }
+        WrongEntry(
+            input=problem.inputs.label(column.position),
+            output="(g·out)" if dense else problem.outputs.label(int(column.rows[at])),
+            analytic=float(column.analytic[at]),
+            numeric=float(column.numeric[at]),
+            error=float(column.tolerance[at]),
+        )
         for dense, _, _, at, column in ranked[:_WORST]
         if dense == ranked[0][0]
     ]

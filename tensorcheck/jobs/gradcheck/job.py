@@ -10,37 +10,57 @@ from tensorcheck.autodiff.ops.op import SAMPLE_INPUTS, Op
 from tensorcheck.core import words
 from tensorcheck.core.dtypes import DTYPES, Array, DType
 from tensorcheck.core.errors import UsageError
-from tensorcheck.core.report import Entry, Finding, Problem, Report
+from tensorcheck.core.report import Finding, Problem, Report
 from tensorcheck.jobs.gradcheck.check import Options, check
+from tensorcheck.jobs.gradcheck.results import Check, Gradchecks, OpEntry
 from tensorcheck.jobs.gradcheck.subjects import ExpressionSubject
 
 OP_DTYPES = [DTYPES[name] for name in ("float32", "float64", "complex64", "complex128")]
+_COARSE_RESOLUTION = 0.1  # A pass that is coarser gets a note.
 
 
-def report_of(checks: Sequence[Entry]) -> Report:
-    report = Report("gradcheck", {"checks": list(checks)})
-    failed = any(entry["verdict"] == "fail" for entry in checks)
-    for entry in checks:
-        name = f"{entry['name']} ({entry['dtype']})" if checks[1:] else entry["name"]
-        if entry["verdict"] == "fail":
-            cause = f". Likely cause: {entry['cause']}" if entry["cause"] else ""
-            report.findings.append(Finding("gradient", "error", None, name, entry["message"] + cause))
-        elif entry["verdict"] == "inconclusive" and failed:
-            report.findings.append(Finding("inconclusive", "warning", None, name, entry["message"]))
-        elif entry["verdict"] == "inconclusive":
-            report.errors.append(Problem(None, name, f"inconclusive: {entry['message']}"))
-        if entry["unresolved"] and entry["verdict"] == "pass":
-            report.notes.append(
-                f"In {name}, noise left {words.count(entry['unresolved'], 'element')} without a verdict"
-            )
-        if entry["verdict"] == "pass" and entry["resolution"] > 0.1:
+def _report(body: Gradchecks) -> Report:
+    """A Report's body is plain dicts."""
+    fields = {"checks": [each._asdict() | {"worst": [entry._asdict() for entry in each.worst]} for each in body.checks]}
+    if body.ops is not None:
+        fields["ops"] = [op._asdict() for op in body.ops]
+    return Report("gradcheck", fields)
+
+
+def report_of(checks: Sequence[Check]) -> Report:
+    report = _report(Gradchecks(checks))
+    failed = any(result.verdict == "fail" for result in checks)
+    for result in checks:
+        name = f"{result.name} ({result.dtype})" if len(checks) > 1 else result.name
+        message = result.message or ""
+        if result.verdict == "fail":
+            cause = f". Likely cause: {result.cause}" if result.cause else ""
+            report.findings.append(Finding("gradient", "error", None, name, message + cause))
+        elif result.verdict == "inconclusive" and failed:
+            report.findings.append(Finding("inconclusive", "warning", None, name, message))
+        elif result.verdict == "inconclusive":
+            report.errors.append(Problem(None, name, f"inconclusive: {message}"))
+        if result.verdict == "pass" and result.unresolved:
+            report.notes.append(f"In {name}, noise left {words.count(result.unresolved, 'element')} without a verdict")
+        if result.verdict == "pass" and result.resolution is not None and result.resolution > _COARSE_RESOLUTION:
             report.notes.append(f"In {name}, an error in a few elements could hide in the noise. Float64 would show it")
-        if entry["kinks"]:
-            report.notes.append(f"Skipped in {name}, as they lie on a kink or a jump: {words.listing(entry['kinks'])}")
+        if result.kinks:
+            report.notes.append(f"Skipped in {name}, as they lie on a kink or a jump: {words.listing(result.kinks)}")
     return report
 
 
-def find_ops(names: Sequence[str]) -> list[Op]:
+def report_of_error(name: str, error: Exception) -> Report:
+    report = _report(Gradchecks(checks=[]))
+    report.errors.append(Problem(None, name, str(error)))
+    return report
+
+
+def list_ops(names: Sequence[str]) -> Report:
+    ops = [OpEntry(name=op.name, example=op.sample, complex=op.complex) for op in _find_ops(names)]
+    return _report(Gradchecks(checks=[], ops=ops))
+
+
+def _find_ops(names: Sequence[str]) -> list[Op]:
     for name in names:
         if name not in OPS:
             raise UsageError(f"unknown op '{name}'{words.suggestion(name, OPS) or '. --list shows them'}")
@@ -58,7 +78,7 @@ def sample_inputs(expression: Expression, dtype: DType, seed: int) -> dict[str, 
 
 def check_ops(names: Sequence[str], dtype: DType | None, options: Options) -> Report:
     checks = []
-    for op in find_ops(names):
+    for op in _find_ops(names):
         expression = Expression(op.sample)
         for each in [dtype] if dtype else OP_DTYPES:
             if op.complex or each.kind != "complex":

@@ -1,91 +1,79 @@
 """How gradient checks are shown."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from tensorcheck.core import words
-from tensorcheck.core.report import Entry, Report
+from tensorcheck.core.report import Report
+from tensorcheck.jobs.gradcheck.results import Check, Gradchecks, OpEntry, WrongEntry
 from tensorcheck.render.page import BLANK, Column, Page, Span, Table, ViewOptions, dim, line, row
 from tensorcheck.render.views import first
 
 _STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
+_SUMMARIES = {"pass": "the gradient is right", "fail": "the gradient is wrong", "inconclusive": "inconclusive"}
+
+
+def _body(report: Report) -> Gradchecks:
+    """A Report's body is plain dicts."""
+    checks = [Check(**each | {"worst": [WrongEntry(**e) for e in each["worst"]]}) for each in report.body["checks"]]
+    return Gradchecks(checks, [OpEntry(**op) for op in report.body["ops"]] if "ops" in report.body else None)
 
 
 def summary(report: Report) -> str:
-    if "ops" in report.body:
-        return words.count(len(report.body["ops"]), "op")
-    verdicts = Counter(entry["verdict"] for entry in report.body["checks"])
-    if verdicts.total() == 1:
-        return {"pass": "the gradient is right", "fail": "the gradient is wrong"}.get(
-            next(iter(verdicts)), "inconclusive"
-        )
+    body = _body(report)
+    if body.ops is not None:
+        return words.count(len(body.ops), "op")
+    if len(body.checks) == 1:
+        return _SUMMARIES[body.checks[0].verdict]
+    verdicts = Counter[str](check.verdict for check in body.checks)
     return ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in _STYLES if verdicts[verdict])
 
 
 def coverage(report: Report) -> Page:
-    checks = report.body["checks"]
+    checks = _body(report).checks
     if len(checks) != 1:
-        return [dim(f"Each cell has max_error. Seed {checks[0]['seed']}")] if checks else []
-    (entry,) = checks
-    elements = words.count(entry["elements"], "input element")
-    page: Page = [dim(f"{entry['name']} in {entry['dtype']}, {elements}, seed {entry['seed']}")]
-    resolution = "" if entry["resolution"] is None else f", resolution {entry['resolution']:.1g} (relative)"
-    method = f", method: {entry['method']}" if entry["method"] else ""
-    return [*page, dim(f"max_error {words.number(entry['max_error'], 2)}{resolution}{method}")]
+        return [dim(f"Each cell has max_error. Seed {checks[0].seed}")] if checks else []
+    (check,) = checks
+    resolution = "" if check.resolution is None else f", resolution {check.resolution:.1g} (relative)"
+    method = f", method: {check.method}" if check.method else ""
+    return [
+        dim(f"{check.name} in {check.dtype}, {words.count(check.elements, 'input element')}, seed {check.seed}"),
+        dim(f"max_error {words.number(check.max_error, 2)}{resolution}{method}"),
+    ]
 
 
 def details(report: Report, options: ViewOptions) -> Page:
-    if "ops" in report.body:
-        columns = [Column(title, left=True) for title in ("op", "values", "example")]
-        return [
-            Table(
-                columns,
-                [
-                    row(op["name"], "real, complex" if op["complex"] else "real", op["example"])
-                    for op in report.body["ops"]
-                ],
-            )
-        ]
-    checks = report.body["checks"]
-    page: Page = [_grid(checks), BLANK] if checks[1:] else []
-    for entry in first([entry for entry in checks if entry["worst"]], options):
-        title = [line(Span(f"{entry['name']} ({entry['dtype']})", "bold"))] if checks[1:] else []
-        page += [*title, *_failure(entry), BLANK]
+    body = _body(report)
+    if body.ops is not None:
+        rows = [row(op.name, "real, complex" if op.complex else "real", op.example) for op in body.ops]
+        return [Table([Column(title, left=True) for title in ("op", "values", "example")], rows)]
+    several = len(body.checks) > 1
+    page: Page = [_grid(body.checks), BLANK] if several else []
+    for check in first([check for check in body.checks if check.worst], options):
+        if several:
+            page.append(line(Span(f"{check.name} ({check.dtype})", "bold")))
+        page += [*_failure(check), BLANK]
     return page[:-1]
 
 
-def _grid(checks: list[Entry]) -> Table:
-    cells = {
-        (entry["name"], entry["dtype"]): Span(f"{entry['verdict']} {entry['max_error']:.0e}", _STYLES[entry["verdict"]])
-        for entry in checks
-    }
-    names, dtypes = (list(dict.fromkeys(keys)) for keys in zip(*cells, strict=True))
+def _grid(checks: Sequence[Check]) -> Table:
+    cells = {(c.name, c.dtype): Span(f"{c.verdict} {c.max_error:.0e}", _STYLES[c.verdict]) for c in checks}
+    names = dict.fromkeys(check.name for check in checks)
+    dtypes = dict.fromkeys(check.dtype for check in checks)
     rows = [row(name, *(cells.get((name, dtype), Span("-", "dim")) for dtype in dtypes)) for name in names]
     return Table([Column(title, left=True) for title in ("op", *dtypes)], rows)
 
 
-def _failure(entry: Entry) -> Page:
-    columns = [
-        Column("input", left=True),
-        Column("output", left=True),
-        Column("analytic"),
-        Column("numeric"),
-        Column("±"),
-    ]
+def _failure(check: Check) -> Page:
+    labels = [Column("input", left=True), Column("output", left=True)]
     rows = [
-        row(
-            e["input"],
-            e["output"],
-            Span(words.number(e["analytic"], 7), "red"),
-            words.number(e["numeric"], 7),
-            f"{e['error']:.1g}",
-        )
-        for e in entry["worst"]
+        row(e.input, e.output, Span(words.number(e.analytic, 7), "red"), words.number(e.numeric, 7), f"{e.error:.1g}")
+        for e in check.worst
     ]
-    page: Page = [Table(columns, rows)]
-    if entry["map"]:
+    page: Page = [Table([*labels, Column("analytic"), Column("numeric"), Column("±")], rows)]
+    if check.map:
         page += [BLANK, dim("The Jacobian, outputs down and inputs across (X wrong, o right, . zero):")]
-        for cells in entry["map"]:
-            page.append(
-                line(*(Span(cell, "bold red" if cell == "X" else "dim") for cell in cells), indent=2, drawing=True)
-            )
+        for cells in check.map:
+            spans = [Span(cell, "bold red" if cell == "X" else "dim") for cell in cells]
+            page.append(line(*spans, indent=2, drawing=True))
     return page

@@ -1,0 +1,45 @@
+"""What gradcheck finds. The field names are the JSON keys."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+Method = Literal["jacobian", "columns", "diagonal", "projections"]
+
+
+class WrongEntry(NamedTuple):
+    """An entry of the Jacobian: d output / d input."""
+
+    input: str
+    output: str
+    analytic: float
+    numeric: float
+    error: float  # The numeric value's error bar.
+
+
+class Check(NamedTuple):
+    name: str
+    dtype: str
+    verdict: Verdict
+    max_error: float
+    resolution: float | None  # The relative error that would have shown.
+    seed: int
+    elements: int
+    method: Method | None
+    message: str | None
+    cause: str | None
+    unresolved: int = 0  # How many elements noise left without a verdict.
+    kinks: Sequence[str] = ()
+    worst: Sequence[WrongEntry] = ()
+    map: Sequence[str] = ()
+
+
+class OpEntry(NamedTuple):
+    name: str
+    example: str
+    complex: bool
+
+
+class Gradchecks(NamedTuple):
+    checks: Sequence[Check]
+    ops: Sequence[OpEntry] | None = None
