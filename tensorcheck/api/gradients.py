@@ -54,18 +54,17 @@ def gradcheck(fn: str | Callable[..., Any], inputs: Any, *, vjp: Callable[..., A
             raise UsageError("an expression has its own vjp")
         expression = Expression(fn)
         given = _by_name(inputs, expression.names)
-        return GradcheckResult(
-            check(fn, subjects.ExpressionSubject(expression, list(given)), _arrays(given), Options())
-        )
+        of_expression = subjects.ExpressionSubject(expression, list(given))
+        return GradcheckResult(check(fn, of_expression, _arrays(given), Options()))
     if not callable(fn):
         raise UsageError("fn must be an expression or a callable")
     if isinstance(inputs, Mapping):
         given = {name: inputs[name] for name in subjects.in_call_order(fn, list(inputs))}
     else:
         count, names = len(_listed(inputs)), subjects.parameter_names(fn)
-        given = _by_name(
-            inputs, names[:count] if len(names) >= count else [f"x{at}" if count > 1 else "x" for at in range(count)]
-        )
+        if len(names) < count:
+            names = [f"x{at}" for at in range(count)] if count > 1 else ["x"]
+        given = _by_name(inputs, names[:count])
     devices = [str(x.device) for x in given.values() if hasattr(x, "detach") and x.device.type != "cpu"]
     subject = frameworks.function_subject(fn, vjp, device=next(iter(devices), None), samples=list(given.values()))
     subject.constants = _constants(list(given.values()))
@@ -80,15 +79,14 @@ def _constants(arguments: Sequence[Any]) -> dict[int, Any]:
     """Settings beside the arrays. If some tensors require a gradient, all else is constant, as in PyTorch's checker."""
     if any(getattr(x, "requires_grad", False) for x in arguments):
         return {at: x for at, x in enumerate(arguments) if not getattr(x, "requires_grad", False)}
-    settings = (int, str, type(None), *[float][: any(hasattr(x, "detach") for x in arguments)])
+    has_torch_tensors = any(hasattr(x, "detach") for x in arguments)
+    settings = (int, float, str, type(None)) if has_torch_tensors else (int, str, type(None))
     has_arrays = any(hasattr(x, "shape") for x in arguments)
     return {at: x for at, x in enumerate(arguments) if has_arrays and isinstance(x, settings)}
 
 
 def _listed(inputs: Any) -> Sequence[Any]:
-    """A tuple, or a list with arrays in it, is several inputs. A list of plain numbers is one."""
-    several = isinstance(inputs, tuple) or (isinstance(inputs, list) and any(hasattr(x, "shape") for x in inputs))
-    return inputs if several else [inputs]
+    return inputs if subjects.is_several(inputs) else [inputs]
 
 
 def _by_name(inputs: Any, names: Sequence[str]) -> dict[str, Any]:

@@ -12,6 +12,9 @@ from tensorcheck.jobs.gradcheck.results import WrongEntry
 
 _WORST = 5
 _MAP_SHAPE = 12, 48
+_MARKS = " .oX"
+_ZERO, _RIGHT, _WRONG = 1, 2, 3  # Places in _MARKS. A cell shows the highest of its entries.
+_MATCH_MARGIN = 2  # A pattern matches within so many tolerances.
 
 
 def worst_entries(problem: Problem, failed: Sequence[Column]) -> list[WrongEntry]:
@@ -42,11 +45,12 @@ def jacobian_map(problem: Problem, columns: Sequence[Column]) -> list[str]:
     height, width = np.minimum(_MAP_SHAPE, (problem.y.size, problem.x.size))
     grades = np.zeros((height, width), int)
     for column in columns:
-        grade = np.where(column.wrong, 3, 1 + (column.analytic != 0))[:-1]
-        np.maximum.at(
-            grades[:, column.position * width // problem.x.size], column.rows[:-1] * height // problem.y.size, grade
-        )
-    return ["".join(" .oX"[grade] for grade in row).rstrip() for row in grades] if grades.max() == 3 else []
+        grade = np.select([column.wrong, column.analytic != 0], [_WRONG, _RIGHT], _ZERO)[:-1]
+        down, across = column.rows[:-1] * height // problem.y.size, column.position * width // problem.x.size
+        np.maximum.at(grades[:, across], down, grade)
+    if grades.max() != _WRONG:
+        return []
+    return ["".join(_MARKS[grade] for grade in row).rstrip() for row in grades]
 
 
 def likely_cause(problem: Problem, columns: Sequence[Column], *, complete: bool) -> str | None:
@@ -58,38 +62,31 @@ def likely_cause(problem: Problem, columns: Sequence[Column], *, complete: bool)
     affected = [column for column in columns if problem.inputs.owner(column.position) in owners and not column.on_kink]
     if not affected:
         return None
-    analytic, numeric, tolerance = (
-        np.concatenate([getattr(c, key)[:-1] for c in affected]) for key in ("analytic", "numeric", "tolerance")
-    )
+    analytic = np.concatenate([column.analytic[:-1] for column in affected])
+    numeric = np.concatenate([column.numeric[:-1] for column in affected])
+    tolerance = _MATCH_MARGIN * np.concatenate([column.tolerance[:-1] for column in affected])
     if not analytic.any():
         return f"the gradient of {names} is all zeros: it may be detached, or never filled in"
     factor = float(analytic @ numeric / (numeric @ numeric or 1))
-    if np.all(np.abs(analytic + numeric) <= 2 * tolerance):
+    if np.all(np.abs(analytic + numeric) <= tolerance):
         return f"the gradient of {names} has the wrong sign"
-    if (
-        np.count_nonzero(analytic) > 1
-        and np.all(np.abs(analytic - factor * numeric) <= 2 * tolerance * max(abs(factor), 1))
-        and 2 * len(failed) > len(affected)
-    ):
+    proportional = np.all(np.abs(analytic - factor * numeric) <= tolerance * max(abs(factor), 1))
+    if proportional and np.count_nonzero(analytic) > 1 and 2 * len(failed) > len(affected):
         return f"the gradient of {names} is off by a constant factor of {factor:.6g}"
     if complete and len(affected) == sum(problem.inputs.sizes[owner] for owner in owners):
         matrices = [values.reshape(len(affected), -1).T for values in (analytic, numeric, tolerance)]
         if cause := _rearranged(problem, [column.position for column in affected], *matrices):
             return cause
-    return (
-        f"only {problem.inputs.label(failed[0].position)} is wrong"
-        if complete and len(failed) == 1 < len(affected)
-        else None
-    )
+    if complete and len(failed) == 1 and len(affected) > 1:
+        return f"only {problem.inputs.label(failed[0].position)} is wrong"
+    return None
 
 
 def _rearranged(
     problem: Problem, positions: list[int], analytic: Array, numeric: Array, tolerance: Array
 ) -> str | None:
     def matches(candidate: Array) -> bool:
-        return candidate.shape == analytic.shape and bool(
-            np.all(np.abs(analytic - candidate) <= 2 * tolerance.max(axis=0))
-        )
+        return candidate.shape == analytic.shape and bool(np.all(np.abs(analytic - candidate) <= tolerance.max(axis=0)))
 
     of_outputs, of_inputs = problem.outputs.conjugation()[:, None], problem.inputs.conjugation()[positions]
     if any(signs.min() < 0 and matches(numeric * signs) for signs in (of_outputs * of_inputs, of_outputs, of_inputs)):

@@ -13,7 +13,17 @@ from tensorcheck.jobs.gradcheck.problem import power_of_two
 _WINDOW = np.array([1, 2, 3, 5, 6, 7, 9, 11, 12, 13, 15])
 _WINDOW_GROWTH = 7
 _MOST_STEPS = 110
+_MOST_WINDOWS = _MOST_STEPS // 3  # A window grows by about three doublings.
 _SIGMAS = 6
+_ROUNDING_SIGMA = 0.29  # In units of the last place: 1 / sqrt(12).
+_STEP_EXPONENT = 0.2  # Of epsilon: it balances rounding against an error of the fourth order.
+FINE_SCALE = 1 / 16  # Also stands in for the scale of an input that is 0.
+_MOST_ERROR_GROWTH = 16  # A bar that has grown again means that the steps have outgrown the function's features.
+_CURVED_RESIDUAL = 0.1  # The sextic fit's, as a share of the cubic's.
+_COARSEST_ROUNDING = 1 / 64  # Of the largest output.
+_NOISE_SHARE_OF_REACH, _NOISE_SHARE_OF_OUTPUT = 0.03, 1e-5
+_LEVEL_GROWTH, _COARSE_GROWTH, _CURVED_GROWTH = 4, 8, 30  # Of a window's residuals, over the noise seen before.
+_MOST_EXACT_MULTIPLE = 2**50
 
 
 def _residual_maker(degree: int) -> Array:
@@ -37,7 +47,7 @@ class Line(NamedTuple):
 
     def rounding(self, values: Array) -> Array:
         """The standard deviation of rounding to the outputs' type."""
-        return np.asarray(np.where(values == 0, 0, power_of_two(values)) * (self.epsilon * 0.29))
+        return np.asarray(np.where(values == 0, 0, power_of_two(values)) * (self.epsilon * _ROUNDING_SIGMA))
 
 
 class Estimate(NamedTuple):
@@ -77,8 +87,8 @@ def quick(line: Line, step: Any) -> Estimate:
 
 def quick_steps(size: Any, spacing: Any, epsilon: float) -> list[Any]:
     """Steps that suit a function which varies on the scale of 1, and one which varies on the scale of its input."""
-    fraction = power_of_two(epsilon**0.2)
-    scales = [np.maximum(size, 1), np.where(size == 0, 1 / 16, size) / 2, np.maximum(size, 1) / 16]
+    fraction = power_of_two(epsilon**_STEP_EXPONENT)
+    scales = [np.maximum(size, 1), np.where(size == 0, FINE_SCALE, size) / 2, np.maximum(size, 1) * FINE_SCALE]
     return [np.maximum(power_of_two(scale) * fraction, spacing) for scale in scales]
 
 
@@ -94,8 +104,8 @@ def careful(line: Line) -> Estimate:
         levels.append(_level(line, step))
         if len(levels) == 3:
             new = _extrapolate(levels[0], levels[1], levels[2], noise)
-            # A bar that has grown again means that the steps have outgrown the function's features.
-            walking &= ~(np.abs(new.slope - best.slope) > new.error + best.error) & ~(new.error > 16 * best.error)
+            apart = np.abs(new.slope - best.slope) > new.error + best.error
+            walking &= ~apart & ~(new.error > _MOST_ERROR_GROWTH * best.error)
             better = walking & (new.error < best.error)
             best = Estimate(*(np.where(better, mine, theirs) for mine, theirs in zip(new, best, strict=True)))
     return best
@@ -111,14 +121,14 @@ class _Window(NamedTuple):
 
 def _window(line: Line, step: float) -> _Window:
     sides = np.array([[line.at(sign * step * point)[0] - line.y for point in _WINDOW] for sign in (1, -1)])
-    cubic, sextic = (np.linalg.norm(maker @ sides, axis=1) for maker in (_CUBIC, _SEXTIC))
+    cubic, sextic = np.linalg.norm(_CUBIC @ sides, axis=1), np.linalg.norm(_SEXTIC @ sides, axis=1)
     moves = np.abs(sides).reshape(-1, line.y.size)
     return _Window(
-        np.fmin(*cubic),
-        np.fmax(*cubic),
-        np.any(sextic < 0.1 * cubic, axis=0),
-        np.fmax.reduce(moves),
-        np.where(moves > 0, moves, np.inf).min(axis=0),
+        noise=np.fmin(*cubic),
+        most_noise=np.fmax(*cubic),
+        curved=np.any(sextic < _CURVED_RESIDUAL * cubic, axis=0),
+        reach=np.fmax.reduce(moves),
+        least_move=np.where(moves > 0, moves, np.inf).min(axis=0),
     )
 
 
@@ -133,22 +143,25 @@ def _noise(line: Line) -> Array:
     noise = np.fmax(line.rounding(line.y), previous.most_noise)
     flat, first_move = previous.reach == 0, previous.least_move
     open_ = np.ones(line.y.size, bool)
-    for _ in range(_MOST_STEPS // 3):
+    for _ in range(_MOST_WINDOWS):
         step = _odd_multiple(step * _WINDOW_GROWTH, line.spacing)
         if step * _WINDOW[-1] > 2 * top or not open_.any():
             break
         window = _window(line, step)
         # No rounding is this coarse: the window has outgrown the function's features.
-        open_ &= ~((window.most_noise > line.largest_output / 64) & (window.most_noise > 8 * noise))
-        small = (window.noise < 0.03 * window.reach) | (window.noise < 1e-5 * line.largest_output)
-        level = open_ & small & (window.noise < 4 * previous.noise)
+        too_coarse = window.most_noise > line.largest_output * _COARSEST_ROUNDING
+        open_ &= ~(too_coarse & (window.most_noise > _COARSE_GROWTH * noise))
+        small = window.noise < _NOISE_SHARE_OF_REACH * window.reach
+        small |= window.noise < _NOISE_SHARE_OF_OUTPUT * line.largest_output
+        level = open_ & small & (window.noise < _LEVEL_GROWTH * previous.noise)
         noise = np.where(level, np.fmax(noise, np.fmax(window.noise, previous.noise)), noise)
-        open_ &= ~(window.curved & (window.most_noise > 30 * noise))
-        first_move, previous = np.where(np.isinf(first_move), window.least_move, first_move), window
+        open_ &= ~(window.curved & (window.most_noise > _CURVED_GROWTH * noise))
+        first_move = np.where(np.isinf(first_move), window.least_move, first_move)
+        previous = window
     # An output that stands still may be rounded inside, as in log(1 + exp(x)) far to the left.
     hidden = np.minimum(first_move, line.epsilon * max(top, line.largest_output))
     return np.asarray(np.where(flat, np.maximum(noise, hidden / 2), noise))
 
 
 def _odd_multiple(step: float, spacing: float) -> float:
-    return float(step if step > spacing * 2**50 else (step // spacing // 2 * 2 + 1) * spacing)
+    return float(step if step > spacing * _MOST_EXACT_MULTIPLE else (step // spacing // 2 * 2 + 1) * spacing)

@@ -44,9 +44,8 @@ class TorchFunction(Function):
         varying = [at for at, x in enumerate(inputs) if is_inexact(x) and at not in self.constants]
         wanted = [leaves[at].requires_grad_() for at in varying]
         with self.torch.enable_grad():
-            outputs = self.outputs_of(
-                self.function(*(leaf.clone() if at in varying else leaf for at, leaf in enumerate(leaves)))
-            )
+            arguments = [leaf.clone() if at in varying else leaf for at, leaf in enumerate(leaves)]
+            outputs = self.outputs_of(self.function(*arguments))
         live = [at for at, output in enumerate(outputs) if getattr(output, "requires_grad", False)]
 
         def pull(cotangents: Sequence[Any]) -> Sequence[Any]:

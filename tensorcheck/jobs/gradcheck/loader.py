@@ -16,7 +16,8 @@ from tensorcheck.jobs.gradcheck.subjects import user_code
 def load(reference: str, home: str = "") -> Any:
     """FILE.py:NAME or package.module:NAME. A bare NAME is looked up in `home`'s file or module."""
     place, _, name = reference.rpartition(":")
-    if not (place := place or home.rpartition(":")[0]) or not name:
+    place = place or home.rpartition(":")[0]
+    if not place or not name:
         raise UsageError(f"'{reference}' is not FILE.py:NAME or package.module:NAME")
     found: Any = _module(os.path.abspath(place) if place.endswith(".py") else place)
     for part in name.split("."):

@@ -11,6 +11,11 @@ from tensorcheck.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, 
 from tensorcheck.core.errors import TensorcheckError, UsageError
 from tensorcheck.jobs.gradcheck.subjects import Pullback, Subject
 
+_BINADE_AT_ZERO = 2.0**-10
+_UNDERFLOW_STEPS = 4  # Of the smallest subnormal.
+_NUDGE = 1 / 64  # Of each input.
+_CONVINCING_BITS = 20  # So many zero bits in the outputs are no accident.
+
 
 class WrongShape(TensorcheckError):
     """The gradient does not fit the inputs, and so is wrong."""
@@ -25,7 +30,7 @@ class Space:
             at for at, (name, x) in enumerate(arrays.items()) if is_inexact(x) and x.size and name not in fixed
         ]
         self.paired = [np.iscomplexobj(self.arrays[at]) for at in self.live]
-        self.sizes = [self.arrays[at].size * (1 + paired) for at, paired in zip(self.live, self.paired, strict=True)]
+        self.sizes = [self.arrays[at].size * (2 if np.iscomplexobj(self.arrays[at]) else 1) for at in self.live]
         self.starts = np.cumsum([0, *self.sizes])
         self.size = int(self.starts[-1])
         self.dtypes: list[DType] = [from_numpy(self.arrays[at].dtype) or FLOAT64 for at in self.live]
@@ -33,12 +38,12 @@ class Space:
         self.smallest = max([FLOAT64.smallest, *(dtype.smallest for dtype in self.dtypes)])
 
     def flatten(self, arrays: Sequence[Any]) -> Array:
-        parts = [
-            np.ascontiguousarray(arrays[at], complex).reshape(-1).view(float)
-            if paired
-            else np.real(arrays[at]).reshape(-1)
-            for at, paired in zip(self.live, self.paired, strict=True)
-        ]
+        parts = []
+        for at, paired in zip(self.live, self.paired, strict=True):
+            if paired:
+                parts.append(np.ascontiguousarray(arrays[at], complex).reshape(-1).view(float))
+            else:
+                parts.append(np.real(arrays[at]).reshape(-1))
         return np.asarray(parts[0], float) if len(parts) == 1 else np.concatenate(parts, dtype=float, casting="unsafe")
 
     def unflatten(self, vector: Array) -> list[Array]:
@@ -55,9 +60,12 @@ class Space:
     def label(self, position: int) -> str:
         owner = self.owner(position)
         at = self.live[owner]
-        offset, part = divmod(position - int(self.starts[owner]), 1 + self.paired[owner])
+        offset, part = position - int(self.starts[owner]), ""
+        if self.paired[owner]:
+            offset, imaginary = divmod(offset, 2)
+            part = ".imag" if imaginary else ".real"
         index = words.index(map(int, np.unravel_index(offset, self.arrays[at].shape))) if self.arrays[at].ndim else ""
-        return self.names[at] + index + ((".real", ".imag")[part] if self.paired[owner] else "")
+        return self.names[at] + index + part
 
     def conjugation(self) -> Array:
         """-1 at the imaginary parts, and 1 elsewhere."""
@@ -65,10 +73,9 @@ class Space:
 
     def spacing(self, vector: Array) -> Array:
         """The distance from each value to the next of its type. At 0 it is a small step, not the smallest."""
-        epsilon, smallest = (
-            np.repeat([getattr(d, key) for d in self.dtypes], self.sizes) for key in ("epsilon", "smallest")
-        )
-        binade = np.where(vector == 0, 2.0**-10, power_of_two(vector))
+        epsilon = np.repeat([dtype.epsilon for dtype in self.dtypes], self.sizes)
+        smallest = np.repeat([dtype.smallest for dtype in self.dtypes], self.sizes)
+        binade = np.where(vector == 0, _BINADE_AT_ZERO, power_of_two(vector))
         return np.asarray(np.maximum(binade * np.maximum(epsilon, FLOAT64.epsilon), smallest))
 
 
@@ -83,34 +90,35 @@ class Problem:
         if not self.inputs.size:
             raise UsageError("there is nothing to differentiate: no input has float or complex values")
         outputs = subject.forward(self.inputs.arrays)
-        self.outputs = Space({f"out{at}" if outputs[1:] else "out": y for at, y in enumerate(outputs)})
+        self.outputs = Space({f"out{at}" if len(outputs) > 1 else "out": y for at, y in enumerate(outputs)})
         if not self.outputs.size:
             raise UsageError("there is nothing to differentiate: no output has float or complex values")
         self.x, self.y = self.inputs.flatten(self.inputs.arrays), self.outputs.flatten(outputs)
         self.spacing = self.inputs.spacing(self.x)
         self.epsilon = max(self.inputs.epsilon, self.outputs.epsilon)
         self.output_epsilon = self.outputs.epsilon
-        self.smallest = max(self.inputs.smallest, self.outputs.smallest)
+        self.underflow = _UNDERFLOW_STEPS * max(self.inputs.smallest, self.outputs.smallest)
         self._pullback: Pullback | None = None
 
     def notice_narrow_outputs(self, random: np.random.Generator) -> None:
         """Float64 outputs that are all float32 values, wherever one looks, were computed in float32."""
-        y = self.value(self.x * (1 + random.uniform(-1, 1, self.x.size) / 64))
+        y = self.value(self.x * (1 + random.uniform(-1, 1, self.x.size) * _NUDGE))
         moved = y[(y != self.y) & np.isfinite(y)]
         for dtype in (FLOAT32, FLOAT16, BFLOAT16):
             steps = moved / power_of_two(moved) / dtype.epsilon
-            chance = moved.size * np.log2(dtype.epsilon / self.outputs.epsilon)  # In bits.
-            if (
-                dtype.epsilon > self.output_epsilon
-                and chance > 20
-                and np.all(steps == np.rint(steps))
-                and np.any(steps % 4)
-            ):
+            zero_bits = moved.size * np.log2(dtype.epsilon / self.outputs.epsilon)
+            fills_type = np.all(steps == np.rint(steps)) and np.any(steps % 4)  # Some use its last two bits.
+            if dtype.epsilon > self.output_epsilon and zero_bits > _CONVINCING_BITS and fills_type:
                 self.output_epsilon = dtype.epsilon
         self.epsilon = max(self.epsilon, self.output_epsilon)
 
     def rounded(self, x: Array) -> Array:
         return x if self.inputs.epsilon == FLOAT64.epsilon else self.inputs.flatten(self.inputs.unflatten(x))
+
+    def stepped(self, position: int, step: float) -> Array:
+        x = self.x.copy()
+        x[position] += step
+        return self.rounded(x)
 
     def value(self, x: Array) -> Array:
         """NaN where the function refuses a point: a step may leave its domain."""
@@ -125,7 +133,8 @@ class Problem:
 
     def vjp(self, cotangent: Array, pullback: Pullback | None = None) -> Array:
         if pullback is None:
-            pullback = self._pullback = self._pullback or self.subject.pullback(self.inputs.arrays)
+            self._pullback = self._pullback or self.subject.pullback(self.inputs.arrays)
+            pullback = self._pullback
         cotangents = self.outputs.unflatten(cotangent)
         given = list(pullback([g if at in self.outputs.live else np.zeros_like(g) for at, g in enumerate(cotangents)]))
         if len(given) != len(self.inputs.arrays):

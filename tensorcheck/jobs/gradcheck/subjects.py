@@ -97,10 +97,9 @@ class Function(Subject):
             result = list(result.values())
         if result is None:
             raise TypeError("it returned None")
-        several = isinstance(result, tuple | list) and (
-            isinstance(result, tuple) or any(hasattr(r, "shape") for r in result)
-        )
-        return [leaf for item in result if item is not None for leaf in self.outputs_of(item)] if several else [result]
+        if not is_several(result):
+            return [result]
+        return [leaf for item in result if item is not None for leaf in self.outputs_of(item)]
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         with user_code("the function"), self.mode(inputs):
@@ -131,6 +130,11 @@ class Function(Subject):
         if len(gradients) == sum(map(is_inexact, inputs)) < len(inputs):  # None for the integer inputs.
             return [gradients.pop(0) if is_inexact(x) else None for x in inputs]
         return gradients
+
+
+def is_several(value: Any) -> bool:
+    """A tuple, or a list with arrays in it, is several tensors. A list of plain numbers is one."""
+    return isinstance(value, tuple) or (isinstance(value, list) and any(hasattr(item, "shape") for item in value))
 
 
 def parameter_names(function: Any) -> list[str]:
