@@ -4,6 +4,7 @@ import ast
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -85,11 +86,7 @@ class Expression:
                 return self._subscript(node, operand, key)
             case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in syntax.COMPARISONS for op in ops):
                 tests = [syntax.COMPARISONS[type(op)] for op in ops]
-                return self._test(
-                    node,
-                    [left, *rest],
-                    lambda xs: reduce(np.logical_and, map(lambda t, a, b: t(a, b), tests, xs, xs[1:])),
-                )
+                return self._test(node, [left, *rest], lambda xs: reduce(np.logical_and, map(call, tests, xs, xs[1:])))
             case ast.BoolOp(op=logic, values=items):
                 return self._test(node, items, lambda xs: reduce(_LOGIC[type(logic)], xs))
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _LOGIC:
@@ -133,7 +130,8 @@ class Expression:
             constant = ast.literal_eval(node)
         except (ValueError, TypeError, OverflowError):
             code = self._tensor(node)
-            self.indices.update([node.id] if isinstance(node, ast.Name) else [])
+            if isinstance(node, ast.Name):
+                self.indices.add(node.id)
             return lambda tape, scope: _as_parameter(code(tape, scope).data)
         return lambda _, __: constant
 
@@ -142,9 +140,9 @@ class Expression:
 
         def run(tape: Tape, scope: Scope) -> Any:
             value, at = target(tape, scope), position(tape, scope)
-            return (
-                value[at] if isinstance(value, list) else tape.apply(OPS["index"], [value], [at], {}, self._span(node))
-            )
+            if isinstance(value, list):
+                return value[at]
+            return tape.apply(OPS["index"], [value], [at], {}, self._span(node))
 
         return self._explaining(node, run)
 
@@ -170,7 +168,7 @@ class Expression:
                 f"in '{syntax.source_of(node, self.text)}': {name} takes {', '.join(signature)} ({error})"
             ) from None
         operands = [
-            (self._operand if key == "xs" else self._tensor)(part)
+            self._operand(part) if key == "xs" else self._tensor(part)
             for key, part in zip(signature[: op.operands], arguments, strict=False)
         ]
         positional = list(map(self._parameter, arguments[op.operands :]))
@@ -183,9 +181,8 @@ class Expression:
             given = [
                 _axes(key, part(tape, scope)) for key, part in zip(signature[op.operands :], positional, strict=False)
             ]
-            return tape.apply(
-                op, values, given, {key: _axes(key, part(tape, scope)) for key, part in by_name.items()}, span
-            )
+            given_by_name = {key: _axes(key, part(tape, scope)) for key, part in by_name.items()}
+            return tape.apply(op, values, given, given_by_name, span)
 
         return self._explaining(node, run)
 
@@ -201,8 +198,8 @@ class Expression:
         return run
 
     def _span(self, node: ast.expr) -> tuple[int, int]:
-        start, stop = (len(self.text.encode()[:offset].decode()) for offset in (node.col_offset, node.end_col_offset))
-        return start, stop
+        encoded = self.text.encode()  # The offsets count bytes.
+        return len(encoded[: node.col_offset].decode()), len(encoded[: node.end_col_offset].decode())
 
 
 def _axis_word(word: str | None, signature: Sequence[str]) -> str:

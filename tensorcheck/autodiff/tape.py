@@ -60,18 +60,16 @@ class Tape:
         span: tuple[int, int],
     ) -> Operand:
         inputs = list(each(*operands))
-        varies, plain = any(value.varies for value in inputs), not any(hasattr(value.data, "dtype") for value in inputs)
+        varies = any(value.varies for value in inputs)
+        plain = op.name != "cast" and not any(hasattr(value.data, "dtype") for value in inputs)
 
         def wrap(data: Any) -> Value:
             data = np.asarray(data)
-            return Value(
-                data.item() if plain and not data.ndim and op.name != "cast" else data, varies and is_inexact(data)
-            )
+            return Value(data.item() if plain and not data.ndim else data, varies and is_inexact(data))
 
         out = op.forward(*map(data_of, operands), *arguments, **keywords)
-        call = Call(
-            op, operands, arguments, keywords, list(map(wrap, out)) if isinstance(out, list) else wrap(out), span
-        )
+        result = list(map(wrap, out)) if isinstance(out, list) else wrap(out)
+        call = Call(op, operands, arguments, keywords, result, span)
         self.calls.append(call)
         if self.watch:
             self.watch(call)

@@ -66,7 +66,8 @@ class DType:
 
     @property
     def smallest_normal(self) -> float:
-        return math.ldexp(1, (self is not E8M0) - self.layout.bias)
+        lowest_exponent = 0 if self is E8M0 else 1
+        return math.ldexp(1, lowest_exponent - self.layout.bias)
 
     @property
     def smallest(self) -> float:
@@ -75,8 +76,11 @@ class DType:
     @cached_property
     def largest(self) -> int | float:
         """The largest finite value; infinity for a long double, whose own is beyond a float."""
+        if self.kind == "bool":
+            return 1
         if not self.inexact:
-            return 1 if self.kind == "bool" else (1 << self.bits - (self.kind == "int")) - 1
+            value_bits = self.bits - 1 if self.kind == "int" else self.bits
+            return (1 << value_bits) - 1
         if self.layout.bits > 64:
             return math.inf
         exponent, fraction = divmod(self.layout.largest, 1 << self.layout.mantissa)
@@ -86,7 +90,9 @@ class DType:
     def lowest(self) -> int | float:
         if self is E8M0:
             return self.smallest
-        return -self.largest if self.inexact else -self.largest - 1 if self.kind == "int" else 0
+        if self.inexact:
+            return -self.largest
+        return -self.largest - 1 if self.kind == "int" else 0
 
     def bytes_for(self, count: int) -> int:
         return (count * self.bits + 7) // 8
@@ -102,7 +108,7 @@ class DType:
         return dtype
 
 
-def _float(name: str, exponent: int, mantissa: int, specials: str, bias: int = 0, storage: str = "") -> DType:
+def _float(name: str, *, exponent: int, mantissa: int, specials: str, bias: int = 0, storage: str = "") -> DType:
     bits = 1 + exponent + mantissa
     sign = 1 << bits - 1
     inf = sign - (1 << mantissa)
@@ -112,15 +118,16 @@ def _float(name: str, exponent: int, mantissa: int, specials: str, bias: int = 0
         "fnuz": (sign - 1, 0, sign),
         "finite": (sign - 1, 0, 0),
     }[specials]
-    layout = Layout("f", bits, mantissa, bias or (1 << exponent - 1) - 1, largest, inf, nan)
+    bias = bias or (1 << exponent - 1) - 1
+    layout = Layout(kind="f", bits=bits, mantissa=mantissa, bias=bias, largest=largest, inf=inf, nan=nan)
     return DType(name, "float", layout, np.dtype(storage or f"u{(bits + 7) // 8}"))
 
 
 def _integers(bits: int) -> list[DType]:
     size = (bits + 7) // 8
     return [
-        DType(f"int{bits}", "int", Layout("i", bits), np.dtype(f"i{size}" if bits >= 8 else "u1")),
-        DType(f"uint{bits}", "uint", Layout("u", bits), np.dtype(f"u{size}")),
+        DType(f"int{bits}", "int", Layout(kind="i", bits=bits), np.dtype(f"i{size}" if bits >= 8 else "u1")),
+        DType(f"uint{bits}", "uint", Layout(kind="u", bits=bits), np.dtype(f"u{size}")),
     ]
 
 
@@ -133,17 +140,18 @@ def _long_doubles() -> list[DType]:
     if storage.itemsize == 8:
         return []
     mantissa = 63 if np.longdouble(1) + np.longdouble(2) ** -64 == 1 else 112
-    real = DType(storage.name, "float", Layout("f", 8 * storage.itemsize, mantissa, 16383), storage)
+    layout = Layout(kind="f", bits=8 * storage.itemsize, mantissa=mantissa, bias=16383)
+    real = DType(storage.name, "float", layout, storage)
     return [real, _complex(real, np.clongdouble)]
 
 
-BOOL = DType("bool", "bool", Layout("u", 8), np.dtype(bool))
-FLOAT16 = _float("float16", 5, 10, "ieee", storage="f2")
-FLOAT32 = _float("float32", 8, 23, "ieee", storage="f4")
-FLOAT64 = _float("float64", 11, 52, "ieee", storage="f8")
-BFLOAT16 = _float("bfloat16", 8, 7, "ieee")
+BOOL = DType("bool", "bool", Layout(kind="u", bits=8), np.dtype(bool))
+FLOAT16 = _float("float16", exponent=5, mantissa=10, specials="ieee", storage="f2")
+FLOAT32 = _float("float32", exponent=8, mantissa=23, specials="ieee", storage="f4")
+FLOAT64 = _float("float64", exponent=11, mantissa=52, specials="ieee", storage="f8")
+BFLOAT16 = _float("bfloat16", exponent=8, mantissa=7, specials="ieee")
 # Only an exponent: no sign, no zero, no subnormals.
-E8M0 = DType("float8_e8m0fnu", "float", Layout("e", 8, 0, 127, 0xFE, 0, 0xFF), np.dtype("u1"))
+E8M0 = DType("float8_e8m0fnu", "float", Layout(kind="e", bits=8, bias=127, largest=0xFE, nan=0xFF), np.dtype("u1"))
 
 DTYPES = {
     dtype.name: dtype
@@ -152,17 +160,17 @@ DTYPES = {
         FLOAT32,
         FLOAT16,
         BFLOAT16,
-        _float("float8_e4m3fn", 4, 3, "fn"),
-        _float("float8_e5m2", 5, 2, "ieee"),
-        _float("float8_e4m3fnuz", 4, 3, "fnuz", bias=8),
-        _float("float8_e5m2fnuz", 5, 2, "fnuz", bias=16),
-        _float("float8_e4m3b11fnuz", 4, 3, "fnuz", bias=11),
-        _float("float8_e4m3", 4, 3, "ieee"),
-        _float("float8_e3m4", 3, 4, "ieee"),
+        _float("float8_e4m3fn", exponent=4, mantissa=3, specials="fn"),
+        _float("float8_e5m2", exponent=5, mantissa=2, specials="ieee"),
+        _float("float8_e4m3fnuz", exponent=4, mantissa=3, specials="fnuz", bias=8),
+        _float("float8_e5m2fnuz", exponent=5, mantissa=2, specials="fnuz", bias=16),
+        _float("float8_e4m3b11fnuz", exponent=4, mantissa=3, specials="fnuz", bias=11),
+        _float("float8_e4m3", exponent=4, mantissa=3, specials="ieee"),
+        _float("float8_e3m4", exponent=3, mantissa=4, specials="ieee"),
         E8M0,
-        _float("float6_e2m3fn", 2, 3, "finite"),
-        _float("float6_e3m2fn", 3, 2, "finite"),
-        _float("float4_e2m1fn", 2, 1, "finite"),
+        _float("float6_e2m3fn", exponent=2, mantissa=3, specials="finite"),
+        _float("float6_e3m2fn", exponent=3, mantissa=2, specials="finite"),
+        _float("float4_e2m1fn", exponent=2, mantissa=1, specials="finite"),
         _complex(FLOAT16, "u4"),
         _complex(FLOAT32, "c8"),
         _complex(FLOAT64, "c16"),

@@ -47,7 +47,8 @@ def encode(values: Array, target: DType, *, saturate: bool) -> Converted:
     if target.kind != "float":
         return _to_integer(values, target, saturate)
     if target.narrow:
-        return (_to_powers if target is E8M0 else _to_narrow)(_rounded_to_odd(values), target, saturate)
+        convert = _to_powers if target is E8M0 else _to_narrow
+        return convert(_rounded_to_odd(values), target, saturate)
     block = values.astype(target.storage)
     if values.dtype.kind != "f" or values.itemsize <= block.itemsize:
         return Converted(block)

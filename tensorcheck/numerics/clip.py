@@ -31,7 +31,8 @@ def stored_bounds(low: Array, high: Array, dtype: DType) -> tuple[Array, Array]:
     if dtype.narrow:
         held = np.concatenate([[-np.inf], _finite_values(dtype), [np.inf]])
         low, high = held[np.searchsorted(held, low)], held[np.searchsorted(held, high, "right") - 1]
-    low, high = (np.asarray(bound, np.float32 if dtype.narrow else dtype.storage) for bound in (low, high))
+    holder = np.float32 if dtype.narrow else dtype.storage
+    low, high = np.asarray(low, holder), np.asarray(high, holder)
     if np.any((low > high) | (low == np.inf) | (high == -np.inf)):
         raise UsageError(f"the range holds no finite value of {dtype}")
     return low, high
@@ -68,7 +69,7 @@ class Scale(NamedTuple):
 
 def real_parts(values: Array) -> Array:
     """With one more axis, of length 2 for complex values and 1 for real ones."""
-    return flat(values).view(values.real.dtype).reshape(*values.shape, 1 + (values.dtype.kind == "c"))
+    return flat(values).view(values.real.dtype).reshape(*values.shape, 2 if values.dtype.kind == "c" else 1)
 
 
 @np.errstate(under="ignore")

@@ -40,7 +40,8 @@ class Norms(NamedTuple):
             shape = boxes.shape_of(box)
             merged, parts = Norms(np.zeros(shape), np.full(shape, _NO_EXPONENT), box), [self, other]
         for part in parts:
-            squares, exponent = (boxes.part(array, boxes.within(part.box, box)) for array in merged[:2])
+            place = boxes.within(part.box, box)
+            squares, exponent = boxes.part(merged.squares, place), boxes.part(merged.exponent, place)
             top = np.maximum(exponent, part.exponent)
             squares[...] = np.ldexp(squares, 2 * (exponent - top)) + np.ldexp(part.squares, 2 * (part.exponent - top))
             exponent[...] = top

@@ -113,12 +113,12 @@ def unshuffle(planes: Array, out: Array, size: int) -> None:
 def gaps_between(a: Array, b: Array) -> Array:
     """|a - b|, which neither wraps nor loses a difference of 1 between large integers."""
     if (common := np.result_type(a, b)).kind in "iub":
-        high, low = (each.astype(common).astype(np.uint64) for each in (np.maximum(a, b), np.minimum(a, b)))
+        high = np.maximum(a, b).astype(common).astype(np.uint64)
+        low = np.minimum(a, b).astype(common).astype(np.uint64)
         return np.asarray((high - low).astype(np.float64))
     has_long_integers = any(each.dtype.kind in "iu" and each.itemsize == 8 for each in (a, b))
-    return np.asarray(
-        np.abs(np.subtract(a, b, dtype=np.result_type(common, np.longdouble if has_long_integers else float)))
-    )
+    wide = np.result_type(common, np.longdouble if has_long_integers else float)
+    return np.asarray(np.abs(np.subtract(a, b, dtype=wide)))
 
 
 @np.errstate(all="ignore")
@@ -130,9 +130,8 @@ def compare(a: Array, b: Array, tolerance: tuple[float, float, float, float]) ->
     sizes = np.abs(b.astype(np.result_type(b, gaps)))
     allowed = atol + rtol * sizes
     if rounding:
-        parts = [
-            np.minimum(np.abs(part(a)), np.abs(part(b))) for part in (np.real, np.imag)[: 1 + np.iscomplexobj(a + b)]
-        ]
+        getters = (np.real, np.imag) if np.iscomplexobj(a) or np.iscomplexobj(b) else (np.real,)
+        parts = [np.minimum(np.abs(get(a)), np.abs(get(b))) for get in getters]
         binades = [np.where(part == 0, 0, np.ldexp(0.5, np.frexp(part)[1])) for part in parts]
         allowed = allowed + np.hypot.reduce([np.maximum(binade * rounding, least_rounding) for binade in binades])
     over, ratios = gaps > allowed, gaps / np.where(gaps == 0, 1, sizes)

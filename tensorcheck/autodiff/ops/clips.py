@@ -17,7 +17,8 @@ def _direction(x: Any, bound: Any, axes: Any) -> tuple[Any, Any, Any]:
     if np.any(np.less(bound, 0)):
         raise ValueError("the bound must not be negative")
     norm = wide_norm(x, axes)
-    divisor = np.where(over := ~(norm <= bound), norm, 1)
+    over = ~(norm <= bound)
+    divisor = np.where(over, norm, 1)
     return over, divisor, x / divisor
 
 

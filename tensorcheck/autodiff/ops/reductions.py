@@ -75,7 +75,8 @@ def _layer_norm_vjp(g: Any, y: Any, x: Any, axis: Any = -1, eps: float = 1e-5) -
 
 
 def _matmul_vjp(g: Any, y: Any, a: Any, b: Any) -> Any:
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    left = a[None] if a.ndim == 1 else a
+    right = b[:, None] if b.ndim == 1 else b
     g = np.reshape(g, (*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]))
     by_left, by_right = g @ np.conj(right).swapaxes(-1, -2), np.conj(left).swapaxes(-1, -2) @ g
     return by_left[..., 0, :] if a.ndim == 1 else by_left, by_right[..., 0] if b.ndim == 1 else by_right
