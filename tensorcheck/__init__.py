@@ -19,7 +19,7 @@ _HOMES = {
     "gradcheck": "api.gradients",
     "NumericsError": "core.errors",
     "TensorcheckError": "core.errors",
-    "Report": "core.report",
+    "Report": "api.report",
 }
 __all__ = sorted(_HOMES)
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 from jsonschema import Draft202012Validator
 
+from tensorcheck.checks.table import RULES
 from tensorcheck.cli.main import main
 from tensorcheck.numerics import kernels, twin
 
@@ -69,6 +70,7 @@ def cli(text):
         outcome = text(*arguments, "--format", "json")
         if outcome.out:
             SCHEMA.validate(outcome.report)
+            assert {finding["rule"] for finding in outcome.report["findings"]} <= {rule.name for rule in RULES}
         return outcome
 
     return run

@@ -62,7 +62,7 @@ def scan_bytes(data, path):
 
 
 def evaluate_text(text):
-    from tensorcheck.core.conditions import Condition
+    from tensorcheck.checks.conditions import Condition
 
     for parse in (Condition, lambda text: tc.evaluate(text, {"x": np.ones((2, 2)), "y": np.arange(2)})):
         with contextlib.suppress(tc.TensorcheckError):

@@ -4,14 +4,16 @@ import math
 import os
 from typing import Any
 
+from tensorcheck.api.report import Report, public
+from tensorcheck.checks.policy import Policy
+from tensorcheck.core import words
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.errors import NumericsError, UsageError
-from tensorcheck.core.report import Report
+from tensorcheck.core.selection import Selection
 from tensorcheck.core.tensor import TensorFile
 from tensorcheck.formats import memory
-from tensorcheck.jobs.inputs import Selection
-from tensorcheck.jobs.policy import Policy
-from tensorcheck.jobs.scan import scan_files, scan_paths
+from tensorcheck.jobs import scan as scanning
+from tensorcheck.jobs.inputs import Inputs
 from tensorcheck.measure.engine import Engine
 from tensorcheck.storage.stores import open_handles
 
@@ -23,20 +25,21 @@ def scan(source: Any) -> Report:
     """
     several = source if isinstance(source, list | tuple) and source else [source]
     if all(isinstance(item, str | os.PathLike) for item in several):
-        return scan_paths([os.fspath(item) for item in several], Selection(), Policy(), Engine())
-    return scan_files([memory.read_value(source)], Selection(), Policy(), Engine(), Report("scan"))
+        return public(scanning.scan_paths([os.fspath(item) for item in several], Selection(), Policy(), Engine()))
+    return public(scanning.scan(Inputs.of(memory.read_value(source)), Policy(), Engine()).report)
 
 
 def check_numerics(x: Any, message: str = "") -> Array:
     """Returns `x` as an array. If it holds a NaN or Inf, raises NumericsError with `message` and where."""
     array = memory.as_array(x)
     file = TensorFile(memory.PATH, "memory", tensors=[memory.tensor_of("x", array)])
-    report = scan_files([file], Selection(), Policy(), Engine(), Report("scan"))
+    report = scanning.scan(Inputs.of(file), Policy(), Engine()).report
     if not report.ok:
-        totals = report.body["totals"]
-        kinds = " and ".join(["Inf"] * bool(totals["posinf"] or totals["neginf"]) + ["NaN"] * bool(totals["nan"]))
-        found = report.findings[0].message.partition(". ")[0]  # Without the advice on flags.
-        raise NumericsError(f"{message + ': ' if message else ''}the tensor holds {kinds}: {found}")
+        totals = report.body.totals
+        kinds = words.kinds(inf=totals.posinf or totals.neginf, nan=totals.nan)
+        raise NumericsError(
+            f"{message + ': ' if message else ''}the tensor holds {kinds}: {report.failures[0].message}"
+        )
     return array
 
 
@@ -51,12 +54,12 @@ def diff(a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None
 
     if not all(value is None or 0 <= value < math.inf for value in (rtol, atol)):
         raise UsageError("rtol and atol must be finite, and 0 or more")
-    report, engine = Report("diff"), Engine()
+    engine = Engine()
     with open_handles():
         first, second = (
-            comparison.open_side(os.fspath(side), Selection(), engine, report)
+            comparison.open_side(os.fspath(side), Selection(), engine)
             if isinstance(side, str | os.PathLike)
-            else Side(label, {memory.read_value(side): ""})
+            else Side(label, Inputs.of(memory.read_value(side)))
             for label, side in (("a", a), ("b", b))
         )
-        return comparison.diff_sides(first, second, Selection(), comparison.Settings(rtol, atol), engine, report)
+        return public(comparison.diff_sides(first, second, comparison.Settings(rtol, atol), engine))

@@ -1,6 +1,5 @@
 """Clips and casts of arrays. They run the commands' own steps, over memory."""
 
-import contextlib
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,15 +11,15 @@ import numpy as np
 from tensorcheck.api.sparse import IndexedSlices, Repeats, SparseTensor
 from tensorcheck.core.dtypes import Array, DType, from_numpy, parse_dtype
 from tensorcheck.core.errors import NumericsError, UsageError
-from tensorcheck.core.report import Report
+from tensorcheck.core.selection import Selected
 from tensorcheck.core.tensor import TensorFile
 from tensorcheck.formats import memory
 from tensorcheck.formats.common.sinks import ArraySink
-from tensorcheck.jobs.inputs import Selected
 from tensorcheck.jobs.pipeline.flow import Flow
 from tensorcheck.jobs.pipeline.groups import Group
-from tensorcheck.jobs.pipeline.job import plan_steps, write_pass
-from tensorcheck.jobs.pipeline.run import Run, Settings, Step, Stopped
+from tensorcheck.jobs.pipeline.results import NormsClipped, StepResult
+from tensorcheck.jobs.pipeline.schedule import Pipeline, Stopped
+from tensorcheck.jobs.pipeline.step import Settings, Step
 from tensorcheck.jobs.pipeline.steps.cast import Cast
 from tensorcheck.jobs.pipeline.steps.clip_norm import ClipNorm
 from tensorcheck.jobs.pipeline.steps.clip_value import ClipValue
@@ -55,20 +54,19 @@ def clip_by_average_norm(x: Any, bound: Any) -> Any:
 def clip_by_global_norm(xs: Any, bound: Any) -> tuple[Any, float]:
     """Scales all of a sequence or a mapping by one factor. Returns them, with Nones in place, and the norm before."""
     items = _named(xs)
-    results, report = _apply(ClipNorm("global norm", _bound(bound)), items)
-    norm = float(report.body["steps"][0]["norm"]) if report.body["steps"] else 0.0
+    results, clipped = _apply(ClipNorm("global norm", _bound(bound)), items)
+    norm = float(clipped.norm or 0) if isinstance(clipped, NormsClipped) else 0.0
     return dict(zip(xs, results.values(), strict=True)) if isinstance(xs, Mapping) else list(results.values()), norm
 
 
 def global_norm(xs: Any) -> float:
     """The L2 norm of all float and complex values together. It is NaN or Inf if one of them is."""
     flows = [flow for flow in _flows(_named(xs), clipping=True).values() if flow.dtype.inexact]
-    group, measured = Group(flows, np.asarray(math.inf)), [flow.measured() for flow in flows]
-    group.ask()
-    Run(flows, Settings(), Engine(), Report("clip")).settle()
-    if bad := [reading.value.stats for reading in measured if reading.value.stats.nonfinite]:
+    group, pipeline = Group(flows, np.asarray(math.inf)), Pipeline(flows, Settings(), Engine())
+    pipeline.settle([*group.questions, *(flow.measurement for flow in flows)])
+    if bad := [stats for stats in map(pipeline.readings.stats, flows) if stats.nonfinite]:
         return math.nan if any(stats.nan for stats in bad) else math.inf
-    return float(group.norms.values) if flows else 0.0
+    return float(group.norms(pipeline.readings).values) if flows else 0.0
 
 
 def cast(x: Any, dtype: Any, overflow: str = "error") -> Any:
@@ -118,32 +116,33 @@ def _flows(items: Mapping[str, Any], *, clipping: bool) -> dict[str, Flow]:
         if x is None and name != "x":
             continue
         tensor = memory.tensor_of(name, _values_of(x, clipping=clipping))
-        flows[name] = flow = Flow(Selected(file, tensor, [tensor], opted_in=True))
+        flows[name] = Flow.of(Selected(file, tensor, [tensor], opted_in=True))
         if clipping and isinstance(x, _SPARSE) and tensor.size:
             repeats = Repeats(x)
-            flow.dense_size = repeats.dense_size
+            flows[name] = replace(flows[name], dense_size=repeats.dense_size)
             if repeats.exist:
-                flow.stands_for, flow.tile = repeats.stand_in, tensor.shape
+                flows[name] = replace(flows[name], stands_for=repeats.stand_in, tile=tensor.shape)
     return flows
 
 
-def _apply(step: Step, items: Mapping[str, Any]) -> tuple[dict[str, Any], Report]:
+def _apply(step: Step, items: Mapping[str, Any]) -> tuple[dict[str, Any], StepResult | None]:
     clipping = not isinstance(step, Cast)
-    flows, report = _flows(items, clipping=clipping), Report("clip", {"steps": []})
+    flows = _flows(items, clipping=clipping)
     if whole := [name for name, flow in flows.items() if clipping and not flow.dtype.inexact]:
         warnings.warn(f"{', '.join(whole)}: integer and bool arrays are not clipped", stacklevel=3)
-    run, arrays = Run(list(flows.values()), Settings(), Engine(), report), {}
-    with contextlib.suppress(Stopped):
-        plan_steps(run, [step] if len(whole) < len(flows) else [])
-        arrays = {name: np.empty(flow.tensor.shape, flow.dtype.storage) for name, flow in flows.items()}
-        write_pass(run, run.flows, {flows[name].tensor: ArraySink(array) for name, array in arrays.items()}, "")
-        run.settle()
-    if not report.ok:
-        failure = next(finding for finding in report.findings if finding.severity == "error")
+    pipeline = Pipeline(list(flows.values()), Settings(), Engine())
+    try:
+        pipeline.plan([step] if len(whole) < len(flows) else [])
+        arrays = {flow: np.empty(flow.tensor.shape, flow.dtype.storage) for flow in pipeline.flows}
+        sinks = {flow.tensor: ArraySink(array) for flow, array in arrays.items()}
+        pipeline.readings.write(pipeline.flows, sinks, pipeline.questions, "")
+        pipeline.settle()
+    except Stopped:
+        failure = next(finding for finding in pipeline.findings if finding.severity == "error")
         hint = ". Pass overflow='saturate' or 'raw' to allow that" if failure.rule == "overflow" else ""
-        raise NumericsError(f"{failure.tensor}: {failure.message.partition('. ')[0]}{hint}")
+        raise NumericsError(f"{failure.tensor}: {failure.message}{hint}") from None
     results = dict(items)
-    for name, array in arrays.items():
-        values = array.view(flows[name].dtype.to_numpy())
-        results[name] = replace(items[name], values=values) if isinstance(items[name], _SPARSE) else values
-    return results, report
+    for flow, array in arrays.items():
+        values, given = array.view(flow.dtype.to_numpy()), items[flow.name]
+        results[flow.name] = replace(given, values=values) if isinstance(given, _SPARSE) else values
+    return results, pipeline.outcomes[step].result if step in pipeline.outcomes else None

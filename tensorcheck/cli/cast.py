@@ -5,7 +5,7 @@ import click
 from tensorcheck.cli import options, pipeline
 from tensorcheck.cli.output import reporting
 from tensorcheck.core.dtypes import DType, parse_dtype
-from tensorcheck.jobs.pipeline.run import Step
+from tensorcheck.jobs.pipeline.step import Step
 from tensorcheck.jobs.pipeline.steps.cast import Cast
 from tensorcheck.jobs.pipeline.steps.preview import Preview
 from tensorcheck.numerics.cast import Overflow

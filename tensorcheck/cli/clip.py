@@ -4,7 +4,7 @@ import click
 
 from tensorcheck.cli import pipeline
 from tensorcheck.cli.output import reporting
-from tensorcheck.jobs.pipeline.run import Step
+from tensorcheck.jobs.pipeline.step import Step
 from tensorcheck.jobs.pipeline.steps.clip_norm import ClipNorm
 from tensorcheck.jobs.pipeline.steps.clip_value import ClipValue
 

@@ -7,8 +7,9 @@ import click
 from tensorcheck.cli import options
 from tensorcheck.cli.output import reporting
 from tensorcheck.core.report import Report
+from tensorcheck.core.selection import Selection
 from tensorcheck.jobs.diff.job import Settings, diff_paths
-from tensorcheck.jobs.inputs import Selection
+from tensorcheck.jobs.diff.results import Diff
 from tensorcheck.measure.engine import Engine
 
 
@@ -23,7 +24,7 @@ from tensorcheck.measure.engine import Engine
 )
 @options.selection
 @options.engine
-def command(a: str, b: str, selection: Selection, engine: Engine, **settings: Any) -> Report:
+def command(a: str, b: str, selection: Selection, engine: Engine, **settings: Any) -> Report[Diff]:
     """Compare A with the reference B. By default exactly, or within one rounding between different float types.
 
     \b

@@ -6,11 +6,11 @@ import click
 
 from tensorcheck.autodiff.expression import Expression
 from tensorcheck.cli import arrays, options
-from tensorcheck.cli.output import is_strict, reporting
+from tensorcheck.cli.output import reporting
 from tensorcheck.core.dtypes import DType
 from tensorcheck.core.report import Report
 from tensorcheck.core.tensor import ReadOptions
-from tensorcheck.jobs.evaluate import evaluate
+from tensorcheck.jobs.evaluate import Evaluated, evaluate
 from tensorcheck.jobs.specs import read_inputs
 
 _GUARD = options.Parsed("COND", lambda text: Expression(text, assertion=True))
@@ -43,7 +43,7 @@ def command(
     dtype: DType | None,
     seed: int,
     assume_dtype: DType | None,
-) -> Report:
+) -> Report[Evaluated]:
     """Evaluate an expression, checking after every op. `tensorcheck gradcheck --list` shows the ops.
 
     \b
@@ -57,6 +57,6 @@ def command(
         from tensorcheck.jobs import save
 
         format = save.format_for(out, force=force)
-        if results and not (is_strict() and report.findings):
-            save.save(results, out, format, report)
+        if results and (report.strictly() if options.strict() else report).ok:
+            return save.save(report, results, out, format)
     return report

@@ -14,6 +14,7 @@ from tensorcheck.core.report import Report
 from tensorcheck.core.tensor import ReadOptions
 from tensorcheck.jobs.gradcheck import frameworks, job, loader, subjects
 from tensorcheck.jobs.gradcheck.check import Options, check
+from tensorcheck.jobs.gradcheck.results import Gradchecks
 from tensorcheck.jobs.specs import read_inputs
 
 
@@ -29,7 +30,7 @@ from tensorcheck.jobs.specs import read_inputs
 @arrays.dtype
 @options.setting(
     "tuning",
-    lambda seed, atol, rtol: Options(seed, atol, rtol),
+    Options,
     arrays.seed,
     click.option("--atol", type=options.TOLERANCE, default=0.0, help="Also accept errors up to this."),
     click.option(
@@ -48,7 +49,7 @@ def command(
     assume_dtype: DType | None,
     listing: bool,
     **of_function: Any,
-) -> Report:
+) -> Report[Gradchecks]:
     """Check built-in ops (all, by default), an expression, or your own NumPy, PyTorch or JAX function.
 
     \b
@@ -74,7 +75,9 @@ def command(
     return _check_function(fn or "", inputs, tuning, **of_function)
 
 
-def _check_function(fn: str, inputs: dict[str, Array], tuning: Options, vjp: str | None, **where: Any) -> Report:
+def _check_function(
+    fn: str, inputs: dict[str, Array], tuning: Options, vjp: str | None, **where: Any
+) -> Report[Gradchecks]:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What the function prints must not spoil the report.
             function = loader.load(fn)

@@ -1,5 +1,6 @@
 """The entry point. It loads only the command that is run, and maps every way of ending to an exit code."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -16,6 +17,7 @@ from tensorcheck.core.errors import TensorcheckError, cause_of
 from tensorcheck.core.locations import without_secrets
 
 COMMANDS = ("scan", "clip", "cast", "run", "eval", "gradcheck", "diff", "timeline")
+_RUN_USERS_CODE = ("gradcheck",)
 COULD_NOT_CHECK, INTERRUPTED = 2, 130
 
 
@@ -93,18 +95,21 @@ def _complain(message: str) -> None:
 
 
 def run() -> None:
-    if sys.argv[1:2] not in (["gradcheck"], ["eval"]):
-        # OpenBLAS's idle threads spin, on the cores that ours need.
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    command, code = next(iter(sys.argv[1:]), ""), COULD_NOT_CHECK
+
+    def leave() -> None:
+        """Taking the interpreter apart would add a tenth to a short run."""
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with contextlib.suppress(OSError):
+                stream.flush()
+        os._exit(code)
+
+    if command not in _RUN_USERS_CODE:
+        atexit.register(leave)  # It runs last, when every library has cleaned up.
+    if command not in (*_RUN_USERS_CODE, "eval"):
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin, on the cores that ours need.
     # Imports and reports make many objects and few cycles, so collecting often is wasted work.
     gc.set_threshold(2_000_000, 50, 100)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that unfinished outputs are removed.
     code = main(sys.argv[1:])
-    if sys.argv[1:2] == ["gradcheck"] or not sys.modules.keys().isdisjoint(
-        ("fsspec", "distributed", "zarr", "coverage")
-    ):
-        sys.exit(code)  # Other people's code may have cleaning up to do.
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with contextlib.suppress(OSError):
-            stream.flush()
-    os._exit(code)  # Taking the interpreter apart would add a tenth to a short run.
+    sys.exit(code)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -9,17 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensorcheck.core.dtypes import parse_dtype
+from tensorcheck.checks.policy import PolicyRule
+from tensorcheck.core.dtypes import DType, parse_dtype
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.locations import location
+from tensorcheck.core.selection import Selection
 from tensorcheck.core.tensor import ReadOptions
-from tensorcheck.jobs.inputs import Selection
-from tensorcheck.jobs.nonfinite import Allowance
-from tensorcheck.jobs.policy import Rule
 from tensorcheck.measure.engine import Engine
 
 if TYPE_CHECKING:
-    from tensorcheck.core.conditions import Condition
+    from tensorcheck.checks.conditions import Condition
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -39,7 +39,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]  # Generic only in late
 
 
 def _condition(text: str) -> "Condition":
-    from tensorcheck.core.conditions import Condition
+    from tensorcheck.checks.conditions import Condition
 
     return Condition(text)
 
@@ -66,12 +66,12 @@ CONDITION = Parsed("COND", _condition)
 
 def setting(name: str, build: Callable[..., Any], *flags: Decorator) -> Decorator:
     """Passes a command `name`: what `build` makes of the flags that its parameters name."""
-    fields = build.__code__.co_varnames[: build.__code__.co_argcount]
+    fields = inspect.signature(build).parameters
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_setting(**values: Any) -> Any:
-            built = build(*(values.pop(field) for field in fields))
+            built = build(**{field: values.pop(field) for field in fields})
             return command(**values, **{name: built})
 
         decorated: Command = with_setting
@@ -84,11 +84,20 @@ def setting(name: str, build: Callable[..., Any], *flags: Decorator) -> Decorato
 
 assume_dtype = click.option("--assume-dtype", type=DTYPE, help="The type of raw bytes, such as bfloat16 in an .npy.")
 
+
+def _selection(
+    include: Sequence[str],
+    exclude: Sequence[str],
+    exclude_file: Sequence[str],
+    assume_dtype: DType | None,
+    follow_external: bool,
+) -> Selection:
+    return Selection(include, exclude, exclude_file, ReadOptions(assume_dtype, follow_external))
+
+
 selection = setting(
     "selection",
-    lambda include, exclude, exclude_file, assume_dtype, follow_external: Selection(
-        include, exclude, exclude_file, ReadOptions(assume_dtype, follow_external)
-    ),
+    _selection,
     click.option("--include", metavar="GLOB", multiple=True, help="Only tensors whose names match."),
     click.option("--exclude", metavar="GLOB", multiple=True, help="Not tensors whose names match."),
     click.option("--exclude-file", metavar="GLOB", multiple=True, help="Not files or folders that match."),
@@ -122,7 +131,7 @@ engine = setting(
 force = click.option("--force", is_flag=True, help="Replace an output that exists.")
 allow = click.option(
     "--allow",
-    type=Parsed("GLOB:KIND", Allowance.parse),
+    type=Parsed("GLOB:KIND", PolicyRule.allowing),
     multiple=True,
     help="Accept nan, inf, +inf or -inf in the tensors that match.",
 )
@@ -131,5 +140,6 @@ allow_fill = click.option(
 )
 
 
-def rules_allowing(allowances: Sequence[Allowance]) -> list[Rule]:
-    return [Rule(tensors=[pattern], allow=kinds) for pattern, kinds in allowances]
+def strict() -> bool | None:
+    """The flag, for jobs that must know before they write. None if it is not given."""
+    return click.get_current_context().params["strict"]  # type: ignore[no-any-return]

@@ -7,9 +7,11 @@ from typing import Any
 
 import click
 
+from tensorcheck.cli.hints import with_hints
 from tensorcheck.cli.options import Parsed
 from tensorcheck.core.errors import TensorcheckError, UsageError, cause_of
-from tensorcheck.core.report import Problem, Report, make_strict
+from tensorcheck.core.inventory import Fate, failed
+from tensorcheck.core.report import Report
 from tensorcheck.formats.table import EXTENSIONS
 from tensorcheck.render import OUTPUTS, render
 from tensorcheck.render.page import ViewOptions
@@ -47,15 +49,15 @@ def reporting(command: click.Command) -> click.Command:
     def run(output: str, further: list[tuple[str, str]], top: int, debug: bool, **values: Any) -> int:
         options, strict = ViewOptions(top, values.pop("sort", None)), values.pop("strict")
         try:
-            report = make_report(**values)
+            report = with_hints(make_report(**values))
         except TensorcheckError as error:
             if debug or (output == "text" and not further):
                 raise
-            report = Report(command.name or "", errors=[Problem(None, None, str(error))])
+            report = Report(command.name or "", None, [failed(None, None, str(error))])
         if strict:
-            make_strict(report)
+            report = report.strictly()
         for kind, path in further:
-            _write(kind, path, report, options)
+            report = _write(kind, path, report, options)
         _print(output, report, options)
         return EXIT_CODES[report.status]
 
@@ -64,24 +66,22 @@ def reporting(command: click.Command) -> click.Command:
     return command
 
 
-def is_strict() -> bool:
-    """For jobs that must know before they write."""
-    return bool(click.get_current_context().params["strict"])
-
-
-def _write(output: str, path: str, report: Report, options: ViewOptions) -> None:
+def _write(output: str, path: str, report: Report[Any], options: ViewOptions) -> Report[Any]:
     try:
-        taken = [*(file["path"] for file in report.body.get("files", ())), *report.body.get("written", ())]
+        taken = {item.file for item in report.with_fate(Fate.CHECKED) if item.file}.union(
+            getattr(report.body, "written", None) or ()
+        )
         if os.path.realpath(path) in map(os.path.realpath, taken) or path.lower().endswith(EXTENSIONS):
             raise UsageError("that is a tensor file")
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(render(output, report, options))
     except (OSError, UsageError) as error:
-        report.errors.append(Problem(path, None, f"cannot write the report: {cause_of(error)}"))
+        return report.with_item(failed(path, None, f"cannot write the report: {cause_of(error)}"))
+    return report
 
 
-def _print(output: str, report: Report, options: ViewOptions) -> None:
+def _print(output: str, report: Report[Any], options: ViewOptions) -> None:
     if sys.stdout is None:
         return
     with contextlib.suppress(AttributeError):

@@ -2,17 +2,21 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import click
 
+from tensorcheck.checks.policy import Policy, PolicyRule
 from tensorcheck.cli import options
-from tensorcheck.cli.output import is_strict
 from tensorcheck.core.errors import UsageError
-from tensorcheck.core.report import Report
+from tensorcheck.core.report import Finding, Report
+from tensorcheck.core.selection import Selection
+from tensorcheck.jobs.pipeline.destination import Destination
 from tensorcheck.jobs.pipeline.job import run_pipeline
-from tensorcheck.jobs.pipeline.outputs import Destination
-from tensorcheck.jobs.pipeline.run import Settings
+from tensorcheck.jobs.pipeline.results import Pipelined
+from tensorcheck.jobs.pipeline.step import Settings
+from tensorcheck.measure.engine import Engine
 from tensorcheck.numerics.cast import OVERFLOW_POLICIES
 
 
@@ -38,6 +42,17 @@ def _destination(out: str | None, in_place: bool, force: bool) -> Destination:
     return Destination(out, in_place, force)
 
 
+def _settings(allow: Sequence[PolicyRule], allow_fill: bool | None, everything: bool) -> Settings:
+    return Settings(Policy(rules=allow, allow_fill=bool(allow_fill), strict=bool(options.strict())), everything)
+
+
+def _reworded(finding: Finding, message: str, *, unwritten: bool) -> Finding:
+    if finding.severity != "error":
+        return finding
+    text = f"{message}: {finding.message}" if message else finding.message
+    return finding._replace(message=f"{text}; nothing was written" if unwritten else text)
+
+
 def pipeline_command(steps_of: options.Command) -> options.Command:
     """For a function that turns a command's own flags, and whether it writes, into steps."""
 
@@ -57,21 +72,29 @@ def pipeline_command(steps_of: options.Command) -> options.Command:
     )
     @options.setting(
         "settings",
-        lambda allow, allow_fill, everything, message: Settings(allow, bool(allow_fill), everything, message=message),
+        _settings,
         click.option("--all", "everything", is_flag=True, help="Also change optimizer state and, in a cast, integers."),
         options.allow,
         options.allow_fill,
-        click.option("--message", default="", help="Words of your own, to add to a failed check."),
     )
+    @click.option("--message", default="", help="Words of your own, to add to a failed check.")
     @options.selection
     @options.engine
     @functools.wraps(steps_of)
     def command(
-        paths: Any, selection: Any, destination: Destination, settings: Settings, engine: Any, **own: Any
-    ) -> Report:
-        settings = settings._replace(strict=is_strict(), check_each=own.pop("check_each", False))
-        steps = steps_of(writes=destination.writes, **own)
-        name = click.get_current_context().command.name or ""
-        return run_pipeline(name, list(paths), steps, selection, destination, settings, engine)
+        paths: Sequence[str],
+        selection: Selection,
+        destination: Destination,
+        settings: Settings,
+        engine: Engine,
+        message: str,
+        check_each: bool = False,
+        **own: Any,
+    ) -> Report[Pipelined]:
+        name, steps = click.get_current_context().command.name or "", steps_of(writes=destination.writes, **own)
+        settings = settings._replace(check_each=check_each, numbered=name == "run", writes=destination.writes)
+        report = run_pipeline(name, list(paths), steps, selection, destination, settings, engine)
+        unwritten = destination.writes and not report.body.written
+        return replace(report, findings=[_reworded(each, message, unwritten=unwritten) for each in report.findings])
 
     return command

@@ -1,39 +1,49 @@
 """tensorcheck run"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from tensorcheck.cli import options, pipeline
 from tensorcheck.cli.output import reporting
-from tensorcheck.jobs.pipeline.run import Step
+from tensorcheck.jobs.pipeline.step import Step
 from tensorcheck.jobs.pipeline.steps.cast import Cast
 from tensorcheck.jobs.pipeline.steps.checks import Assert, CheckNumerics, Print
 from tensorcheck.jobs.pipeline.steps.clip_norm import ClipNorm
 from tensorcheck.jobs.pipeline.steps.clip_value import ClipValue
+from tensorcheck.numerics.cast import Overflow
 
 _SWITCH: dict[str, Any] = {"is_flag": True}
 _BOUND: dict[str, Any] = {"type": float, "metavar": "N"}
+_RANGE: dict[str, Any] = {"type": float, "nargs": 2, "metavar": "LO HI"}
+_CONDITION: dict[str, Any] = {"type": options.CONDITION}
 
-# Each step's flag, what it takes, its help, and how its value and the other flags make the step.
-STEPS: dict[str, tuple[dict[str, Any], str, Callable[[Any, dict[str, Any]], Step]]] = {
-    "check-numerics": (_SWITCH, "Fail on NaN or Inf.", lambda _, __: CheckNumerics()),
-    "assert": ({"type": options.CONDITION}, "Fail unless it holds for every tensor.", lambda test, _: Assert(test)),
-    "print": (_SWITCH, "Show the first values and the statistics.", lambda _, __: Print()),
-    "clip-value": (
-        {"type": float, "nargs": 2, "metavar": "LO HI"},
-        "Clamp each value.",
-        lambda pair, _: ClipValue(*pair),
+
+class StepFlag(NamedTuple):
+    takes: dict[str, Any]  # For click.
+    help: str
+    make: Callable[[Any, "Modifiers"], Step]  # From the flag's value.
+
+
+class Modifiers(NamedTuple):
+    axes: list[int] | None
+    overflow: Overflow
+
+
+STEPS = {
+    "check-numerics": StepFlag(_SWITCH, "Fail on NaN or Inf.", lambda *_: CheckNumerics()),
+    "assert": StepFlag(_CONDITION, "Fail unless it holds for every tensor.", lambda test, _: Assert(test)),
+    "print": StepFlag(_SWITCH, "Show the first values and the statistics.", lambda *_: Print()),
+    "clip-value": StepFlag(_RANGE, "Clamp each value.", lambda pair, _: ClipValue(*pair)),
+    "clip-norm": StepFlag(_BOUND, "Limit each tensor's L2 norm.", lambda n, how: ClipNorm("norm", n, how.axes)),
+    "clip-average-norm": StepFlag(
+        _BOUND, "Limit that norm over the number of values.", lambda n, _: ClipNorm("average norm", n)
     ),
-    "clip-norm": (_BOUND, "Limit each tensor's L2 norm.", lambda n, flags: ClipNorm("norm", n, flags["axes"])),
-    "clip-average-norm": (
-        _BOUND,
-        "Limit that norm over the number of values.",
-        lambda n, _: ClipNorm("average norm", n),
+    "clip-global-norm": StepFlag(
+        _BOUND, "Limit the norm of all tensors together.", lambda n, _: ClipNorm("global norm", n)
     ),
-    "clip-global-norm": (_BOUND, "Limit the norm of all tensors together.", lambda n, _: ClipNorm("global norm", n)),
-    "cast": ({"type": options.DTYPE}, "Change the dtype.", lambda dtype, flags: Cast(dtype, flags["overflow"])),
+    "cast": StepFlag({"type": options.DTYPE}, "Change the dtype.", lambda dtype, how: Cast(dtype, how.overflow)),
 }
 
 
@@ -60,7 +70,7 @@ def _step_flags(function: options.Command) -> options.Command:
 @pipeline.axes
 @pipeline.overflow
 @pipeline.pipeline_command
-def command(writes: bool, **flags: Any) -> list[Step]:
+def command(writes: bool, axes: list[int] | None, overflow: Overflow, **flags: Any) -> list[Step]:
     """Run steps in the order given, fused block by block. Nothing is written unless all of them succeed.
 
     \b
@@ -70,7 +80,7 @@ def command(writes: bool, **flags: Any) -> list[Step]:
     order = click.get_current_context().meta["steps"]
     if not order:
         raise click.UsageError(f"name at least one step: {', '.join(f'--{name}' for name in STEPS)}")
-    if flags["axes"] is not None and "clip-norm" not in order:
+    if axes is not None and "clip-norm" not in order:
         raise click.UsageError("--axes goes with --clip-norm")
     values = {name: iter(flags[f"step_{name.replace('-', '_')}"]) for name in STEPS}
-    return [STEPS[name][2](next(values[name]), flags) for name in order]
+    return [STEPS[name].make(next(values[name]), Modifiers(axes, overflow)) for name in order]

@@ -1,15 +1,17 @@
 """tensorcheck scan"""
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
+from tensorcheck.checks.policy import FORBIDDABLE, Policy, PolicyRule
+from tensorcheck.checks.policy_file import FILE_NAME, find_policy_file, read_policy
 from tensorcheck.cli import options
 from tensorcheck.cli.output import reporting
-from tensorcheck.core.report import Report, make_strict
-from tensorcheck.jobs.inputs import Selection
-from tensorcheck.jobs.policy import FILE_NAME, FORBIDDABLE, Policy, Rule, find_policy_file, read_policy
-from tensorcheck.jobs.scan import scan_paths
+from tensorcheck.core.report import Report
+from tensorcheck.core.selection import Selection
+from tensorcheck.jobs.scan import Scan, scan_paths
 from tensorcheck.measure.engine import Engine
 from tensorcheck.render.views.tensors import SORT_KEYS
 
@@ -17,25 +19,23 @@ from tensorcheck.render.views.tensors import SORT_KEYS
 def _policy(
     config: str | None,
     no_config: bool,
-    conditions: Any,
-    max_global_norm: Any,
-    allow: Any,
-    allow_fill: Any,
-    fixed_mask: Any,
-    forbid: Any,
+    conditions: Sequence[Any],
+    max_global_norm: float | None,
+    allow: Sequence[PolicyRule],
+    allow_fill: bool | None,
+    fixed_mask: Sequence[str],
+    forbid: Sequence[str],
 ) -> Policy:
     """Flags replace the file's settings, and add to its rules."""
     if config and no_config:
         raise click.UsageError("pass --config or --no-config, not both")
     path = None if no_config else config or find_policy_file()
     policy = read_policy(path) if path else Policy()
-    rules = [
-        *policy.rules,
-        *[Rule(conditions=conditions, forbid=forbid)][: bool(conditions or forbid)],
-        *options.rules_allowing(allow),
-        *(Rule(tensors=[pattern], fixed_mask=True, label=f"--fixed-mask {pattern}") for pattern in fixed_mask),
-    ]
-    given = {"max_global_norm": max_global_norm, "allow_fill": allow_fill}
+    rules = [*policy.rules, *allow]
+    if conditions or forbid:
+        rules.append(PolicyRule(conditions=conditions, forbid=forbid))
+    rules += [PolicyRule(tensors=[pattern], fixed_mask=True, label=f"--fixed-mask {pattern}") for pattern in fixed_mask]
+    given: dict[str, Any] = {"max_global_norm": max_global_norm, "allow_fill": allow_fill, "strict": options.strict()}
     return policy._replace(rules=rules, **{name: value for name, value in given.items() if value is not None})
 
 
@@ -64,7 +64,7 @@ def _policy(
 @click.option("--sort", type=click.Choice(list(SORT_KEYS)), metavar="KEY", help=f"One of {', '.join(SORT_KEYS)}.")
 @options.selection
 @options.engine
-def command(paths: tuple[str, ...], policy: Policy, detail: bool, selection: Selection, engine: Engine) -> Report:
+def command(paths: tuple[str, ...], policy: Policy, detail: bool, selection: Selection, engine: Engine) -> Report[Scan]:
     """Find NaN and Inf in files, folders and shard indexes, and report each tensor's statistics.
 
     \b
@@ -82,7 +82,4 @@ def command(paths: tuple[str, ...], policy: Policy, detail: bool, selection: Sel
         selection.exclude_files or policy.exclude_files,
         selection.read._replace(assume_dtype=selection.read.assume_dtype or policy.assume_dtype),
     )
-    report = scan_paths(paths or policy.paths, selection, policy, engine, detail=detail)
-    if policy.strict and click.get_current_context().params["strict"] is None:
-        make_strict(report)
-    return report
+    return scan_paths(paths or policy.paths, selection, policy, engine, detail=detail)

@@ -1,16 +1,18 @@
 """tensorcheck timeline"""
 
-from typing import Any
+from dataclasses import replace
 
 import click
 
+from tensorcheck.checks.policy import Policy, PolicyRule
 from tensorcheck.cli import options
 from tensorcheck.cli.output import reporting
 from tensorcheck.core.errors import cause_of
-from tensorcheck.core.report import Problem, Report
-from tensorcheck.jobs.inputs import Selection
-from tensorcheck.jobs.policy import Policy
+from tensorcheck.core.inventory import failed
+from tensorcheck.core.report import Report
+from tensorcheck.core.selection import Selection
 from tensorcheck.jobs.timeline.job import timeline
+from tensorcheck.jobs.timeline.results import Timeline
 from tensorcheck.measure.engine import Engine
 from tensorcheck.render import plot
 
@@ -24,8 +26,13 @@ from tensorcheck.render import plot
 @options.selection
 @options.engine
 def command(
-    paths: tuple[str, ...], picture: str | None, allow: Any, allow_fill: Any, selection: Selection, engine: Engine
-) -> Report:
+    paths: tuple[str, ...],
+    picture: str | None,
+    allow: tuple[PolicyRule, ...],
+    allow_fill: bool | None,
+    selection: Selection,
+    engine: Engine,
+) -> Report[Timeline]:
     """Follow every tensor through checkpoints (files or folders), or through one folder that holds them.
 
     \b
@@ -34,11 +41,11 @@ def command(
     """
     if picture:
         plot.require()
-    report = timeline(paths, selection, Policy(options.rules_allowing(allow), bool(allow_fill)), engine)
+    report = timeline(paths, selection, Policy(allow, bool(allow_fill)), engine)
+    if not picture:
+        return report
     try:
-        if picture:
-            plot.draw(report, picture)
-            report.notes.append(f"Drew {picture}")
+        plot.draw(report, picture)
     except (OSError, ValueError) as error:
-        report.errors.append(Problem(picture, None, f"cannot draw the plot: {cause_of(error)}"))
-    return report
+        return report.with_item(failed(picture, None, f"cannot draw the plot: {cause_of(error)}"))
+    return replace(report, notes=[*report.notes, f"Drew {picture}"])

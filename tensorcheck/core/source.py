@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorcheck.core import boxes
 from tensorcheck.core.boxes import Box, Shape
+from tensorcheck.core.checksums import Checksum, Run
 from tensorcheck.core.dtypes import Array
 
 PAGE = 4096
@@ -61,6 +62,7 @@ class Fetcher:
         self._store: Store | None = None
         self._start = self._stop = 0
         self.decoded: tuple[Source, Box, Array] | None = None  # For sources that share one decoded block.
+        self.runs: dict[Checksum, Run] = {}  # One unbroken run of each checksum's bytes.
         if self._spare:
             self._spare.expect(None)
 
@@ -78,6 +80,23 @@ class Fetcher:
         if store is not self._store or start < self._start or stop > self._stop:
             self._fill(store, start, stop)
         return self._buffer[start - self._start : stop - self._start]
+
+    def fetch_summing(self, checksum: Checksum, start: int, stop: int) -> Array:
+        """The same, and takes the CRC of the bytes while they are in the cache."""
+        if (run := self.runs.get(checksum)) is None:
+            first = checksum.start if start - checksum.start <= PAGE else start  # A header comes along.
+            run = Run(first, first)
+        if not start - PAGE <= run.stop < stop:
+            return self.fetch(checksum.store, start, stop)
+        first = min(start, run.stop)
+        data = self.fetch(checksum.store, first, stop)
+        self.runs[checksum] = run.extended(data[run.stop - first :])
+        return data[start - first :]
+
+    def take_runs(self) -> list[tuple[Checksum, Run]]:
+        runs = [*self.runs.items(), *(self._spare.take_runs() if self._spare else ())]
+        self.runs = {}
+        return runs
 
     def _fill(self, store: Store, start: int, stop: int) -> None:
         if self._expected and self._expected[0] is store and 2 * (stop - start) <= store.read_ahead:

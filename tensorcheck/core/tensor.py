@@ -2,13 +2,15 @@
 
 import math
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tensorcheck.core.boxes import Shape
+from tensorcheck.core.checksums import Checksum
 from tensorcheck.core.dtypes import Array, DType
-from tensorcheck.core.report import Finding, Problem
+from tensorcheck.core.inventory import Fate, Item, failed
+from tensorcheck.core.report import Finding
 from tensorcheck.core.source import Source, Store
 
 Role = Literal["data", "optimizer", "counter", "index", "coordinate"]
@@ -37,7 +39,6 @@ class Tensor:
     encoding: str | None = None  # What else gives the stored values their meaning, in words.
     may_repeat: bool = False  # Whether it is sparse, and values at one index may add up.
     origin: Any = None  # What the format's writer needs to know.
-    verify: Callable[[], None] | None = None  # Checks a stored checksum.
     shape: Shape = field(init=False)
     size: int = field(init=False)
     nbytes: int = field(init=False)
@@ -48,21 +49,18 @@ class Tensor:
         self.nbytes = self.dtype.bytes_for(self.size)
 
 
-class Skipped(NamedTuple):
-    name: str
-    reason: str
-
-
 @dataclass(eq=False)
 class TensorFile:
     path: str
     format: str
     store: Store | None = None
-    parts: list[Store] = field(default_factory=list)  # In place of `store`, for a folder.
+    parts: list[Store] = field(default_factory=list)  # The other files that its values lie in.
     tensors: list[Tensor] = field(default_factory=list)
-    skipped: list[Skipped] = field(default_factory=list)  # Members that are not numbers.
-    problems: list[Problem] = field(default_factory=list)  # Members that cannot be read.
+    others: list[Item] = field(default_factory=list)  # The members that are not among the tensors.
     findings: list[Finding] = field(default_factory=list)  # What the header alone shows.
+    # Of the members that are always verified. Any other is verified when its values are read.
+    checksums: dict[str, Checksum] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
     # By the prefix of an optimizer's names: each of its groups' parameter numbers, with their names if it saved them.
     optimizers: dict[str, list[dict[int, str | None]]] = field(default_factory=dict)
     origin: Any = None  # What the format's writer needs to know.
@@ -72,14 +70,27 @@ class TensorFile:
         """The name of a tensor that has none of its own."""
         return os.path.splitext(os.path.basename(self.path))[0]
 
-    def skip(self, name: str, reason: str) -> None:
-        self.skipped.append(Skipped(name, reason))
+    @property
+    def problems(self) -> list[Item]:
+        return [item for item in self.others if item.fate is Fate.FAILED]
+
+    @property
+    def skipped(self) -> list[Item]:
+        return [item for item in self.others if item.fate is Fate.NO_NUMBERS and item.message]
+
+    def skip(self, name: str, what: str = "") -> None:
+        """For a member that holds no numbers. The report lists it if `what` says what it is."""
+        self.others.append(Item(Fate.NO_NUMBERS, self.path, name, what))
+
+    def pass_over(self, name: str | None, why: str) -> None:
+        """For a member that may hold numbers, of a kind that is not read."""
+        self.others.append(Item(Fate.NOT_READ, self.path, name, why))
 
     def fail(self, name: str | None, message: str) -> None:
-        self.problems.append(Problem(self.path, name, message))
+        self.others.append(failed(self.path, name, message))
 
-    def warn(self, rule: str, name: str | None, message: str) -> None:
-        self.findings.append(Finding(rule, "warning", self.path, name, message))
+    def warn(self, rule: str, name: str | None, message: str, data: object = None) -> None:
+        self.findings.append(Finding(rule, "warning", self.path, name, message, data))
 
 
 class ReadOptions(NamedTuple):

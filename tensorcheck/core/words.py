@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from itertools import islice
+
+_MOST_CANDIDATES = 5000  # Comparing names is slow.
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
@@ -50,9 +53,17 @@ def listing(items: Sequence[str], most: int = 5, last: str = "and") -> str:
     return f"{', '.join(items[:-1])} {last} {items[-1]}" if len(items) > 1 else "".join(items)
 
 
+def first_of(items: Sequence[str], total: int) -> str:
+    return ", ".join(items if len(items) >= total else [*items, "…"])
+
+
+def kinds(*, inf: object, nan: object) -> str:
+    return " and ".join(label for label, present in (("Inf", inf), ("NaN", nan)) if present)
+
+
 def suggestion(typed: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing when no name is near."""
     from difflib import get_close_matches
 
-    nearest = get_close_matches(typed, list(known), n=1, cutoff=0.5)
+    nearest = get_close_matches(typed, list(islice(known, _MOST_CANDIDATES)), n=1, cutoff=0.5)
     return f". Did you mean '{nearest[0]}'?" if nearest else ""

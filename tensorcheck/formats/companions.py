@@ -10,7 +10,7 @@ from tensorcheck.core.dtypes import DType
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.formats.common.sinks import output_file
 from tensorcheck.formats.common.writer import Edit
-from tensorcheck.formats.discover import Inputs
+from tensorcheck.formats.discover import Found
 from tensorcheck.storage.stores import Region, open_store
 
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")  # Those in which transformers can build a model.
@@ -24,7 +24,7 @@ def copy(source: str, destination: str) -> None:
         file.append(Region.of(open_store(source)))
 
 
-def rewritten(inputs: Inputs, edits: Mapping[TensorFile, Mapping[Tensor, Edit]]) -> dict[str, bytes]:
+def rewritten(found: Found, edits: Mapping[TensorFile, Mapping[Tensor, Edit]]) -> dict[str, bytes]:
     """The new content of each shard index and config.json that a cast outdates."""
     casts = {file: {t: e.dtype for t, e in each.items() if e.dtype is not t.dtype} for file, each in edits.items()}
     growth = {
@@ -34,13 +34,13 @@ def rewritten(inputs: Inputs, edits: Mapping[TensorFile, Mapping[Tensor, Edit]])
         for file, each in casts.items()
     }
     contents = {}
-    for index in inputs.indexes:
+    for index in found.indexes:
         metadata = index.content.get("metadata")
         change = sum(growth.get(os.path.normpath(shard), 0) for shard in index.shards)
         if change and isinstance(metadata, dict) and isinstance(metadata.get("total_size"), int):
             new = metadata | {"total_size": metadata["total_size"] + change}
             contents[index.located.path] = index.content | {"metadata": new}
-    for path, _ in inputs.others:
+    for path in (located.path for located in found.others):
         if os.path.basename(path) == "config.json":
             beside = [file for file in casts if os.path.dirname(file.path) == os.path.dirname(path)]
             dtype = _model_dtype({tensor: casts[file].get(tensor) for file in beside for tensor in file.tensors})

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tensorcheck.core import globs, limits, locations, words
 from tensorcheck.core.errors import ReadError, cause_of
-from tensorcheck.core.report import Problem
+from tensorcheck.core.inventory import Item, failed
 from tensorcheck.formats.accidents import UNREAD_EXTENSIONS
 from tensorcheck.formats.common.format import Format
 from tensorcheck.formats.table import EXTENSIONS, folder_format
@@ -22,6 +22,7 @@ _NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)$")
 class Located(NamedTuple):
     path: str
     relative: str  # To the folder that was named: where it goes in an output folder.
+    whole_folder: Format | None = None  # If it is a folder that is one tensor file.
 
 
 class ShardIndex(NamedTuple):
@@ -31,13 +32,12 @@ class ShardIndex(NamedTuple):
 
 
 @dataclass
-class Inputs:
+class Found:
     files: list[Located] = field(default_factory=list)
     indexes: list[ShardIndex] = field(default_factory=list)
     repeats: list[tuple[Located, Located]] = field(default_factory=list)  # Second names of files, with the first.
-    whole_folders: dict[str, Format] = field(default_factory=dict)  # The formats of those `files` that are folders.
     others: list[Located] = field(default_factory=list)  # Whatever else the folders hold.
-    problems: list[Problem] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -46,7 +46,7 @@ def natural_key(text: str) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", text)]
 
 
-def discover(paths: Sequence[str], exclude_files: Sequence[str] = ()) -> Inputs:
+def discover(paths: Sequence[str], exclude_files: Sequence[str] = ()) -> Found:
     search = _Search(exclude_files)
     for path in map(locations.location, paths):
         try:
@@ -55,18 +55,18 @@ def discover(paths: Sequence[str], exclude_files: Sequence[str] = ()) -> Inputs:
             else:
                 search.add_file(Located(path, os.path.basename(path)))
         except ReadError as error:
-            search.inputs.problems.append(Problem(path, None, str(error)))
+            search.inputs.items.append(failed(path, None, str(error)))
     return search.finish()
 
 
 class _Search:
     def __init__(self, exclude_files: Sequence[str]) -> None:
-        self.inputs, self.exclude_files = Inputs(), exclude_files
+        self.inputs, self.exclude_files = Found(), exclude_files
         self.seen: dict[str, Located] = {}
         self.excluded: set[str] = set()
         self.found = 0
 
-    def finish(self) -> Inputs:
+    def finish(self) -> Found:
         if self.excluded:
             self.inputs.notes.append(f"Left out by --exclude-file: {words.listing(sorted(self.excluded))}")
         return self.inputs
@@ -97,20 +97,20 @@ class _Search:
         try:
             content = _read_index(located.path)
         except (ReadError, OSError) as error:
-            self.inputs.problems.append(Problem(located.path, None, cause_of(error)))
+            self.inputs.items.append(failed(located.path, None, cause_of(error)))
             return
         index = ShardIndex(located, content, {})
         names: dict[str, list[str]] = {}
         for name, shard in content["weight_map"].items():
             names.setdefault(shard, []).append(name)
         for shard in sorted(names, key=natural_key):
-            member = Located(*(locations.join(locations.parent(path), shard) for path in located))
+            member = Located(beside(located.path, shard), beside(located.relative, shard))
             index.shards[member.path] = names[shard]
             if folders.exists(member.path):
                 self.add_file(member)
             elif not self.leaves_out(member):
                 message = f"the shard {shard} is missing. Finish the download or the copy"
-                self.inputs.problems.append(Problem(located.path, None, message))
+                self.inputs.items.append(failed(located.path, None, message))
         self.inputs.indexes.append(index)
 
     def add_folder(self, root: str, prefix: str) -> None:
@@ -136,7 +136,7 @@ class _Search:
             self.inputs.notes.append(f"Not checked in {root}, as their formats are not read: {words.listing(unread)}")
         self.check_numbering(paths)
         if self.found == found_before:
-            self.inputs.problems.append(Problem(root, None, "nothing to check: the folder holds no tensor files"))
+            self.inputs.items.append(failed(root, None, "nothing to check: the folder holds no tensor files"))
 
     def take_whole_folders(self, root: str, prefix: str) -> list[str]:
         """Adds the folders that are one tensor file each. Returns the other files' names."""
@@ -156,8 +156,7 @@ class _Search:
             if not f"{inner}/".startswith(tuple(stores)) and (format := folder_format(held[inner])):
                 if format.owns_subfolders:
                     stores.append(f"{inner}/".lstrip("/"))
-                located = Located(inside(root, inner), os.path.join(prefix, inner))
-                self.inputs.whole_folders[located.path] = format
+                located = Located(inside(root, inner), os.path.join(prefix, inner), format)
                 self.add_file(located)
         return [name for name in listing if not name.startswith(tuple(stores))]
 
@@ -171,7 +170,11 @@ class _Search:
             gone = [name for name in names if name not in known and not self.leaves_out(Located(name, name))]
             if gone:
                 message = f"missing, with {len(gone) - 1:,} more shards" if gone[1:] else "the shard is missing"
-                self.inputs.problems.append(Problem(gone[0], None, f"{message}. Finish the download or the copy"))
+                self.inputs.items.append(failed(gone[0], None, f"{message}. Finish the download or the copy"))
+
+
+def beside(path: str, name: str) -> str:
+    return locations.join(locations.parent(path), name)
 
 
 def inside(root: str, name: str) -> str:

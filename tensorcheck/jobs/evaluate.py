@@ -1,7 +1,7 @@
 """Evaluates an expression, and finds the op at which a NaN or Inf is born."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,14 +10,28 @@ from tensorcheck.autodiff.ops import elementwise
 from tensorcheck.autodiff.tape import Call, Tape, Value, data_of, each, is_inexact
 from tensorcheck.core import words
 from tensorcheck.core.dtypes import Array, from_numpy
+from tensorcheck.core.entries import TensorEntry
 from tensorcheck.core.errors import NumericsError, UsageError
-from tensorcheck.core.report import Entry, Finding, Report
+from tensorcheck.core.inventory import Fate, Item
+from tensorcheck.core.report import Finding, Report
 from tensorcheck.formats import memory
-from tensorcheck.jobs.measure import entry_of
+from tensorcheck.jobs.listing import entry_of
+from tensorcheck.measure.probes import Measured
 from tensorcheck.numerics.decode import decode, to_json
 from tensorcheck.numerics.stats import measure
 
 SMALL = 1000  # The most values that a report lists.
+_SHOWN = 8  # Of a larger result.
+
+
+class Evaluated(NamedTuple):
+    expression: str
+    values: Any
+    results: Sequence[TensorEntry]
+    printed: Sequence[TensorEntry]
+    span: tuple[int, int] | None  # Of the text that failed.
+    gradients: Mapping[str, Any] | None = None
+    written: Sequence[str] | None = None
 
 
 class _Failed(NumericsError):
@@ -28,13 +42,13 @@ class _Failed(NumericsError):
 
 def evaluate(
     expression: Expression, inputs: Mapping[str, Array], guards: Sequence[Expression] = (), *, grad: bool = False
-) -> tuple[Report, dict[str, Array]]:
+) -> tuple[Report[Evaluated], dict[str, Array]]:
     """The report, and unless it failed, the results and the gradients by name."""
     for each_expression in (expression, *guards):
         each_expression.check_inputs(list(inputs))
-    report = Report("eval", {"expression": expression.text, "values": None, "results": [], "printed": []})
+    shown = shown_gradients = span = None
     scope = {name: Value(x, is_inexact(x) and name not in expression.indices) for name, x in inputs.items()}
-    watcher, results = _Watcher(expression, report), {}
+    watcher, results = _Watcher(expression), {}
     try:
         for guard in guards:
             _check_guard(guard, scope)
@@ -52,18 +66,22 @@ def evaluate(
                     "nonfinite", f"the result holds {_kinds(values)} from its inputs, first at {words.index(found)}"
                 )
         listed = [_listed(values) for values in results.values()]
-        report.body["values"] = (listed if isinstance(result, list) else listed[0]) if None not in listed else None
+        if None not in listed:
+            shown = listed if isinstance(result, list) else listed[0]
         if grad:
             with np.errstate(all="ignore"):
                 found_by = tape.backward([(value, np.ones_like(value.data)) for value in outputs], watcher.backward)
             varying = [name for name in expression.names if scope[name].varies]
             gradients = {name: found_by.get(scope[name], np.zeros_like(inputs[name])) for name in varying}
-            report.body["gradients"] = {name: _listed(values) for name, values in gradients.items()}
+            shown_gradients = {name: _listed(values) for name, values in gradients.items()}
             results |= {f"grad.{name}": values for name, values in gradients.items()}
     except _Failed as failure:
-        report.findings.append(Finding(failure.rule, "error", None, failure.name, str(failure)))
-        report.body["span"] = failure.span
-    report.body["results"] = [_described(name, values) for name, values in results.items()]
+        watcher.findings.append(Finding(failure.rule, "error", None, failure.name, str(failure)))
+        span = failure.span
+    entries = [_described(name, values) for name, values in results.items()]
+    body = Evaluated(expression.text, shown, entries, watcher.printed, span, shown_gradients)
+    inventory = [Item(Fate.CHECKED if name in expression.names else Fate.LEFT_OUT, None, name) for name in inputs]
+    report = Report("eval", body, inventory, watcher.findings)
     return report, results if report.ok else {}
 
 
@@ -72,10 +90,10 @@ def _listed(values: Array) -> Any:
     return to_json(decode(values.view(dtype.storage), dtype)) if dtype and values.size <= SMALL else None
 
 
-def _described(name: str, values: Array) -> Entry:
+def _described(name: str, values: Array) -> TensorEntry:
     tensor = memory.tensor_of(name, values)
-    entry = entry_of(tensor, tensor.dtype, measure(values.view(tensor.dtype.storage), tensor.dtype))
-    return entry | {"values": _listed(values.reshape(-1)[:8])}
+    entry = entry_of(tensor, Measured(measure(values.view(tensor.dtype.storage), tensor.dtype)))
+    return entry._replace(values=_listed(values.reshape(-1)[:_SHOWN]))
 
 
 def _first_nonfinite(values: Any, mask: Any = None) -> tuple[int, ...] | None:
@@ -85,7 +103,7 @@ def _first_nonfinite(values: Any, mask: Any = None) -> tuple[int, ...] | None:
 
 def _kinds(values: Any) -> str:
     nan = np.isnan(values)
-    return " and ".join(["Inf"] * bool(np.any(np.isinf(values) & ~nan)) + ["NaN"] * bool(np.any(nan)))
+    return words.kinds(inf=np.any(np.isinf(values) & ~nan), nan=np.any(nan))
 
 
 def _at(values: Any, shape: tuple[int, ...], index: tuple[int, ...]) -> str:
@@ -106,8 +124,10 @@ def _check_guard(guard: Expression, scope: Mapping[str, Value]) -> None:
 
 
 class _Watcher:
-    def __init__(self, expression: Expression, report: Report) -> None:
-        self.expression, self.report = expression, report
+    def __init__(self, expression: Expression) -> None:
+        self.expression = expression
+        self.findings: list[Finding] = []
+        self.printed: list[TensorEntry] = []
 
     def check_input(self, name: str, values: Array) -> None:
         """An Inf may be a mask, and so fails only if it spreads to the result."""
@@ -117,14 +137,12 @@ class _Watcher:
             )
         if (index := _first_nonfinite(values)) is not None:
             message = f"the input holds Inf already, first at {words.index(index)}"
-            self.report.findings.append(Finding("nonfinite", "warning", None, name, message))
+            self.findings.append(Finding("nonfinite", "warning", None, name, message))
 
     def forward(self, call: Call) -> None:
         label = "".join(map(str, call.parameters))
         if call.op.name == "print":
-            self.report.body["printed"].append(
-                _described(label or self._source(call), np.asarray(data_of(call.result)))
-            )
+            self.printed.append(_described(label or self._source(call), np.asarray(data_of(call.result))))
         checking = call.op.name == "check_numerics"
         for value in each(call.result):
             made = np.array(~np.isfinite(value.data))
@@ -134,7 +152,7 @@ class _Watcher:
                 operation = f"{self._operation(call, made.shape, index)}{self._place(index)}"
                 count = self._count(np.asarray(value.data)[made], made.size)
                 if checking:
-                    message = f"{label or 'check_numerics'}: {count}{', first' * bool(index)}{self._place(index)}"
+                    message = f"{label or 'check_numerics'}: {count}{', first' if index else ''}{self._place(index)}"
                 else:
                     result = _at(value.data, made.shape, index)
                     message = f"{call.op.name}: {operation} gives {result}. '{self._source(call)}' makes {count}"

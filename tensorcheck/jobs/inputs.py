@@ -1,138 +1,138 @@
-"""Opens what the user named, and selects the tensors to work on."""
+"""Opens what the user named, and accounts for all that was met there."""
 
 import os
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorcheck.core import globs, words
 from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.inventory import Fate, Item, failed
 from tensorcheck.core.locations import Url
-from tensorcheck.core.report import Problem, Report
-from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
-from tensorcheck.formats.discover import Inputs, discover
+from tensorcheck.core.report import Finding
+from tensorcheck.core.selection import Selected, Selection
+from tensorcheck.core.tensor import Tensor, TensorFile
+from tensorcheck.formats.discover import Found, Located, discover
 from tensorcheck.formats.table import open_file
 from tensorcheck.measure.engine import REMOTE_THREADS, Engine, map_on_threads
 
 
-class Selection(NamedTuple):
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    exclude_files: Sequence[str] = ()
-    read: ReadOptions = ReadOptions()
+class Inputs(NamedTuple):
+    files: Mapping[TensorFile, Located]
+    selection: Selection
+    found: Found
 
-    def selects(self, name: str) -> bool:
-        wanted = not self.include or globs.matches_any(name, self.include)
-        return wanted and not (self.exclude and globs.matches_any(name, self.exclude))
+    @staticmethod
+    def of(file: TensorFile) -> "Inputs":
+        """For values in memory."""
+        return Inputs({file: Located(file.path, "")}, Selection(), Found())
 
-    def may_reach(self, name: str) -> bool:
-        """Whether an unreadable member, which may be a whole group, could hold a selected tensor."""
-        prefixes = (re.split(r"[*?[]", pattern)[0] for pattern in self.include)
-        beneath = any(prefix.startswith((f"{name}/", f"{name}.")) or name.startswith(prefix) for prefix in prefixes)
-        return self.selects(name) or (beneath and not globs.matches_any(name, self.exclude))
-
-
-@dataclass(slots=True, eq=False)
-class Selected:
-    """One stored tensor, with each of its selected names."""
-
-    file: TensorFile
-    tensor: Tensor
-    names: list[Tensor]  # `tensor` is the first.
-    opted_in: bool  # Named exactly, or the only tensor of its file.
+    def selected(self) -> list[Selected]:
+        return [each for file in self.files for each in self.selection.within(file)]
 
     @property
-    def is_clipped(self) -> bool:
-        """Whether a clip would change it, so that it is part of the global norm."""
-        tensor = self.tensor
-        return tensor.dtype.inexact and (tensor.role == "data" or (self.opted_in and tensor.role != "index"))
+    def names(self) -> list[str]:
+        return [tensor.name for file in self.files for tensor in file.tensors]
 
-    def problem(self, message: str) -> Problem:
-        return Problem(self.file.path, self.tensor.name, message)
+    @property
+    def findings(self) -> list[Finding]:
+        """What the headers alone show."""
+        shown = (finding for file in self.files for finding in file.findings)
+        return [finding for finding in shown if finding.tensor is None or self.selection.selects(finding.tensor)]
+
+    @property
+    def empty_files(self) -> list[str]:
+        return [f"{file.path} holds no tensors" for file in self.files if not file.tensors and not file.problems]
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.found.notes, *(note for file in self.files for note in file.notes), *self.empty_files]
+
+    def others(self) -> Iterator[Item]:
+        """All that is not a tensor. What cannot be read does not matter if the user has left it out."""
+        yield from self.found.items
+        for file in self.files:
+            for item in file.others:
+                reached = item.tensor is None or self.selection.may_reach(item.tensor)
+                yield item if reached else item._replace(fate=Fate.LEFT_OUT)
+
+    def inventory(self, checked: Collection[Selected], failures: Mapping[Tensor, str], excuse: str = "") -> list[Item]:
+        """One fate for everything. A selected tensor that a job has lost on its way fails, unless it has an excuse."""
+        done = {tensor for each in checked for tensor in each.names}
+        items = list(self.others())
+        for file in self.files:
+            for tensor in file.tensors:
+                if tensor in failures:
+                    items.append(failed(file.path, tensor.name, failures[tensor]))
+                elif tensor in done:
+                    items.append(Item(Fate.CHECKED, file.path, tensor.name))
+                elif not self.selection.selects(tensor.name):
+                    items.append(Item(Fate.LEFT_OUT, file.path, tensor.name, "not selected"))
+                else:
+                    items.append(
+                        Item(Fate.LEFT_OUT if excuse else Fate.FAILED, file.path, tensor.name, excuse or "lost")
+                    )
+        return items
+
+    def refusals(self, selected: Collection[Selected]) -> list[Item]:
+        """Why the request makes no sense, unless that may be only because something cannot be read."""
+        if any(item.fate is Fate.FAILED for item in self.others()):
+            return []
+        if unmatched := unmatched_includes(self.selection, self.names):
+            return unmatched
+        if selected:
+            return []
+        cause = "every tensor is excluded" if self.names else "there are no tensors of numbers"
+        only = next(iter(self.files)).path if len(self.files) == 1 else None
+        return [failed(only, None, f"nothing to check: {cause}")]
+
+    def audit(self, engine: Engine, inventory: Sequence[Item] = ()) -> list[Item]:
+        """After the last read: the files that have changed or are corrupt, apart from those that failed already."""
+        known = {item.file for item in inventory if item.fate is Fate.FAILED}
+        files = [file for file in self.files if file.path not in known]
+        changes = map_on_threads(_change_in, files, REMOTE_THREADS if engine.remote else 1)
+        if changed := [item for item in changes if item]:
+            return changed
+        members = [(file, name, checksum) for file in files for name, checksum in file.checksums.items()]
+        damaged = engine.verify([checksum for _, _, checksum in members])
+        return [failed(file.path, name, damaged[each].message) for file, name, each in members if each in damaged]
 
 
-class Opened(NamedTuple):
-    inputs: Inputs
-    files: list[TensorFile]
+def open_paths(paths: Sequence[str], selection: Selection, engine: Engine) -> Inputs:
+    def open_one(located: Located) -> TensorFile:
+        return open_file(located.path, selection.read, located.whole_folder)
 
-
-def open_paths(paths: Sequence[str], selection: Selection, engine: Engine, report: Report) -> Opened:
-    inputs = discover(paths, selection.exclude_files)
-    report.errors += inputs.problems
-    report.notes += inputs.notes
-    engine.remote |= any(isinstance(located.path, Url) for located in inputs.files)
-    names = [located.path for located in inputs.files]
-    files = list(
-        map_on_threads(
-            lambda path: open_file(path, selection.read, inputs.whole_folders.get(path)),
-            names,
-            REMOTE_THREADS if engine.remote else 1,
-        )
-    )
+    found = discover(paths, selection.exclude_files)
+    engine.remote |= any(isinstance(located.path, Url) for located in found.files)
+    opened = map_on_threads(open_one, found.files, REMOTE_THREADS if engine.remote else 1)
+    files = dict(zip(opened, found.files, strict=True))
     by_path = {os.path.normpath(file.path): file for file in files}
-    for index in inputs.indexes:
+    for index in found.indexes:
         for path, listed in index.shards.items():
             if (file := by_path.get(os.path.normpath(path))) and not file.problems:
-                held = {member.name for member in (*file.tensors, *file.skipped)}  # type: ignore[attr-defined]
+                held = {tensor.name for tensor in file.tensors} | {item.tensor for item in file.others}
                 for name in listed:
                     if name not in held:
                         file.fail(name, f"{index.located.path} lists it, but this shard does not hold it")
-    return Opened(inputs, files)
+    return Inputs(files, selection, found)
 
 
-def select(files: Sequence[TensorFile], selection: Selection, report: Report) -> list[Selected]:
-    """Also reports what cannot be read, and that there is nothing to check."""
-    selected = [each for file in files for each in _select_in(file, selection)]
-    report_unreadable(files, selection, report)
-    names = [tensor.name for file in files for tensor in file.tensors]
-    report_selection(names, len(names) - sum(len(each.names) for each in selected), selection, report)
-    if not selected and not report.errors:
-        cause = "every tensor is excluded" if names else "there are no tensors of numbers"
-        report.errors.append(Problem(files[0].path if len(files) == 1 else None, None, f"nothing to check: {cause}"))
-    return selected
+def unmatched_includes(selection: Selection, names: Sequence[str]) -> list[Item]:
+    return [
+        failed(None, None, f"--include '{pattern}' matches no tensor{words.suggestion(pattern, names)}")
+        for pattern in selection.include
+        if not any(globs.matches(name, pattern) for name in names)
+    ]
 
 
-def report_selection(names: Sequence[str], left_out: int, selection: Selection, report: Report) -> None:
-    """An --include that matches none of the names is an error, and what was left out is counted."""
-    for pattern in selection.include:
-        if not report.errors and not any(globs.matches(name, pattern) for name in names):
-            message = f"--include '{pattern}' matches no tensor{words.suggestion(pattern, names[:5000])}"
-            report.errors.append(Problem(None, None, message))
-    if left_out:
-        report.notes.append(f"{words.count(left_out, 'tensor')} not selected by --include and --exclude")
+def unselected_note(names: Collection[str], selected: int) -> list[str]:
+    left_out = len(names) - selected
+    return [f"{words.count(left_out, 'tensor')} not selected by --include and --exclude"] if left_out else []
 
 
-def report_unreadable(files: Sequence[TensorFile], selection: Selection, report: Report) -> None:
-    for file in files:
-        report.errors += [p for p in file.problems if p.tensor is None or selection.may_reach(p.tensor)]
-        report.findings += [w for w in file.findings if w.tensor is None or selection.selects(w.tensor)]
-        if not file.tensors and not file.problems:
-            report.notes.append(f"{file.path} holds no tensors")
-
-
-def _select_in(file: TensorFile, selection: Selection) -> Iterator[Selected]:
-    groups: dict[object, list[Tensor]] = {}
-    for tensor in file.tensors:
-        groups.setdefault(tensor.tie or tensor, []).append(tensor)
-    filtered, only = selection.include or selection.exclude, len(groups) == 1
-    for names in groups.values():
-        if filtered and not (names := [tensor for tensor in names if selection.selects(tensor.name)]):
-            continue
-        yield Selected(
-            file, names[0], names, only or bool(filtered and any(t.name in selection.include for t in names))
-        )
-
-
-def check_unchanged(files: Sequence[TensorFile], report: Report) -> None:
-    def problem(file: TensorFile) -> Problem | None:
+def _change_in(file: TensorFile) -> Item | None:
+    for part in filter(None, (file.store, *file.parts)):
         try:
-            for store in [file.store] if file.store else file.parts:
-                store.check_unchanged()
+            part.check_unchanged()
         except (ReadError, OSError) as error:
-            return Problem(file.path, None, cause_of(error))
-        return None
-
-    failed = {problem.file for problem in report.errors}
-    threads = REMOTE_THREADS if any(isinstance(file.path, Url) for file in files) else 1
-    report.errors += filter(None, map_on_threads(problem, (file for file in files if file.path not in failed), threads))
+            return failed(file.path, None, cause_of(error) if part is file.store else f"{part.path}: {cause_of(error)}")
+    return None

@@ -1,45 +1,71 @@
-"""The `totals` and `files` of a report."""
+"""The entries, `totals` and `files` of a report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable
 
-from tensorcheck.core.report import Entry
+from tensorcheck.checks.values import Examined
+from tensorcheck.core.entries import Bin, FileEntry, Skipped, TensorEntry, Totals
 from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.core.wide import Norm
-from tensorcheck.jobs.inputs import Selected
-from tensorcheck.numerics.stats import Stats
-
-_ADDED_UP = ("elements", "nan", "posinf", "neginf", "missing", "unwritten")
+from tensorcheck.core.wide import Norm, Number
+from tensorcheck.measure.probes import Measured
 
 
-def global_norm(stats: Mapping[Selected, Stats]) -> Norm:
-    return Norm.over([each_stats for each, each_stats in stats.items() if each.is_clipped])
+def entry_of(tensor: Tensor, measured: Measured) -> TensorEntry:
+    stats, _, counts = measured
+    low, high, absmax, mean, std, l2 = stats.summary()
+    return TensorEntry(
+        name=tensor.name,
+        role=tensor.role,
+        dtype=tensor.dtype.name,
+        shape=list(tensor.shape),
+        elements=tensor.size,
+        nan=stats.nan,
+        posinf=stats.posinf,
+        neginf=stats.neginf,
+        missing=stats.missing,
+        unwritten=tensor.gaps.size if tensor.gaps and not tensor.gaps.are_values else 0,
+        zeros=stats.zeros,
+        subnormal=stats.subnormal,
+        min=low,
+        max=high,
+        absmax=absmax,
+        mean=mean,
+        std=std,
+        l2=l2,
+        first_nonfinite=None,
+        stored_as=tensor.stored_as,
+        encoding=tensor.encoding,
+        histogram=None if counts is None else [Bin(*pair) for pair in sorted(counts.items())],
+    )
 
 
-def totals(stats: Mapping[Selected, Stats], entries: Mapping[Tensor, Entry]) -> Entry:
-    """A tensor with several names counts once."""
-    firsts = [entries[each.tensor] for each in stats]
-    return {
-        "tensors": len(firsts),
-        **{field: sum([entry[field] for entry in firsts]) for field in _ADDED_UP},
-        "bytes": sum([each.tensor.nbytes for each in stats]),
-        "l2": Norm.over([each_stats for each, each_stats in stats.items() if each.tensor.dtype.inexact]).value,
-        "global_norm": global_norm(stats).value,
-    }
+def global_norm(examined: Iterable[Examined]) -> Number:
+    return Norm.over([seen.stats for seen in examined if seen.each.is_clipped]).value
 
 
-def add_other_names(each: Selected, entries: dict[Tensor, Entry]) -> None:
-    for other in each.names[1:]:
-        own = {"name": other.name, "shape": list(other.shape), "same_as": each.tensor.name}
-        entries[other] = entries[each.tensor] | own
+def totals(examined: Collection[Examined]) -> Totals:
+    entries = [seen.entries[0] for seen in examined]
+    return Totals(
+        tensors=len(entries),
+        elements=sum(entry.elements for entry in entries),
+        nan=sum(entry.nan for entry in entries),
+        posinf=sum(entry.posinf for entry in entries),
+        neginf=sum(entry.neginf for entry in entries),
+        missing=sum(entry.missing for entry in entries),
+        unwritten=sum(entry.unwritten for entry in entries),
+        bytes=sum(seen.tensor.nbytes for seen in examined),
+        l2=Norm.over([seen.stats for seen in examined if seen.each.tensor.dtype.inexact]).value,
+        global_norm=global_norm(examined),
+    )
 
 
-def file_entries(files: Sequence[TensorFile], entries: Mapping[Tensor, Entry]) -> list[Entry]:
+def file_entries(files: Iterable[TensorFile], examined: Iterable[Examined]) -> list[FileEntry]:
+    entries = {name: entry for seen in examined for name, entry in zip(seen.each.names, seen.entries, strict=True)}
     return [
-        {
-            "path": file.path,
-            "format": file.format,
-            "tensors": [entries[tensor] for tensor in file.tensors if tensor in entries],
-            "skipped": [skipped._asdict() for skipped in file.skipped],
-        }
+        FileEntry(
+            path=file.path,
+            format=file.format,
+            tensors=[entries[tensor] for tensor in file.tensors if tensor in entries],
+            skipped=[Skipped(item.tensor or "", item.message) for item in file.skipped],
+        )
         for file in files
     ]

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 
+from tensorcheck.checks.policy import Policy
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.errors import UsageError, WriteError, cause_of
 from tensorcheck.core.report import Report
@@ -10,8 +12,8 @@ from tensorcheck.core.tensor import TensorFile
 from tensorcheck.formats import memory, table
 from tensorcheck.formats.common.format import Format
 from tensorcheck.formats.common.writer import Target
-from tensorcheck.jobs.pipeline.job import write_pass
-from tensorcheck.jobs.pipeline.run import Run, Settings
+from tensorcheck.jobs.evaluate import Evaluated
+from tensorcheck.jobs.pipeline.readings import Readings
 from tensorcheck.measure.engine import Engine
 from tensorcheck.storage.staging import Staging
 
@@ -27,15 +29,15 @@ def format_for(path: str, *, force: bool) -> Format:
     raise UsageError(f"{path} must end in .npy, .npz, .h5 or .safetensors")
 
 
-def save(arrays: Mapping[str, Array], path: str, format: Format, report: Report) -> None:
+def save(report: Report[Evaluated], arrays: Mapping[str, Array], path: str, format: Format) -> Report[Evaluated]:
     file = TensorFile(path, "memory", tensors=[memory.tensor_of(name, values) for name, values in arrays.items()])
     writer, staging = table.writer_of(format)(file, {}, Target(path, fresh=True)), Staging()
     try:
         with writer.writing(staging.new_file(path)) as sinks:
-            write_pass(Run([], Settings(), Engine(), report), [], sinks, "Writing")
-        report.body["written"] = staging.commit()
+            Readings(Policy(), Engine()).write([], sinks, [], "Writing")
+        written = staging.commit()
     except OSError as error:
         raise WriteError(f"cannot write {path}: {cause_of(error)}") from error
     finally:
         staging.discard()
-    report.findings += writer.warnings
+    return replace(report, body=report.body._replace(written=written), findings=[*report.findings, *writer.warnings])

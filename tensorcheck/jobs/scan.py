@@ -2,139 +2,65 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from tensorcheck.core import boxes, words
-from tensorcheck.core.boxes import Box
-from tensorcheck.core.dtypes import Array, DType
-from tensorcheck.core.report import Entry, Finding, Report
-from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.jobs import listing, nonfinite, rules
-from tensorcheck.jobs.inputs import Selected, Selection, check_unchanged, open_paths, select
-from tensorcheck.jobs.measure import Measured, entry_of, locate_nonfinite, measure_all
-from tensorcheck.jobs.policy import Policy
-from tensorcheck.jobs.structure import stray_nans
+from tensorcheck.checks.demands import Covered
+from tensorcheck.checks.policy import Policy
+from tensorcheck.checks.table import conclude, judge
+from tensorcheck.checks.values import Examined
+from tensorcheck.core.entries import FileEntry, Totals
+from tensorcheck.core.report import Report
+from tensorcheck.core.selection import Selected, Selection
+from tensorcheck.jobs import listing
+from tensorcheck.jobs.examine import Subject, apply_rule, examine
+from tensorcheck.jobs.inputs import Inputs, open_paths, unselected_note
 from tensorcheck.measure.engine import Engine, Failure
-from tensorcheck.measure.plan import Job
-from tensorcheck.numerics.histogram import Histogram, histogram
+from tensorcheck.measure.probes import Measured, survey
+from tensorcheck.measure.structure import zero_rows
 from tensorcheck.storage.stores import open_handles
+
+
+class Scan(NamedTuple):
+    config: str | None
+    totals: Totals
+    files: Sequence[FileEntry]
+
+
+class Scanned(NamedTuple):
+    report: Report[Scan]
+    examined: Mapping[Selected, Examined]
 
 
 def scan_paths(
     paths: Sequence[str], selection: Selection, policy: Policy, engine: Engine, *, detail: bool = False
-) -> Report:
-    report = Report("scan")
+) -> Report[Scan]:
     with open_handles():
-        return scan_files(
-            open_paths(paths, selection, engine, report).files, selection, policy, engine, report, detail=detail
-        )
+        return scan(open_paths(paths, selection, engine), policy, engine, detail=detail).report
 
 
-def scan_files(
-    files: Sequence[TensorFile],
-    selection: Selection,
-    policy: Policy,
-    engine: Engine,
-    report: Report,
-    *,
-    detail: bool = False,
-) -> Report:
-    measured = measure_all(select(files, selection, report), engine, report)
-    entries = {each.tensor: entry_of(each.tensor, each.tensor.dtype, m.stats) for each, m in measured.items()}
-    if detail:
-        _add_histograms(list(measured), entries, engine, report)
-    for each in measured:
-        if each.tensor.stored_as:
-            entries[each.tensor]["stored_as"] = each.tensor.stored_as
-        if each.tensor.encoding:
-            entries[each.tensor]["encoding"] = each.tensor.encoding
-        listing.add_other_names(each, entries)
-    totals = listing.totals({each: m.stats for each, m in measured.items()}, entries)
-    report.body = {"config": policy.source, "totals": totals, "files": listing.file_entries(files, entries)}
-    suspects = {each: m for each, m in measured.items() if m.stats.nonfinite or each.tensor.gaps}
-    _judge_nonfinite(suspects, entries, policy, engine, report)
-    rules.apply_rules(policy, files, list(measured), entries, engine, report)
-    check_unchanged(files, report)
-    return report
+def scan(inputs: Inputs, policy: Policy, engine: Engine, *, detail: bool = False) -> Scanned:
+    selected = inputs.selected()
+    measured = dict(zip(selected, survey([each.tensor for each in selected], engine, detail=detail), strict=True))
+    subjects = [Subject(each, each.tensor, result) for each, result in measured.items() if isinstance(result, Measured)]
+    outcomes = measured | examine(subjects, policy, engine)
+    examined = {each: seen for each, seen in outcomes.items() if isinstance(seen, Examined)}
+    failures = {name: why.message for each, why in outcomes.items() if isinstance(why, Failure) for name in each.names}
+    totals = listing.totals(examined.values())
 
-
-def _judge_nonfinite(
-    suspects: Mapping[Selected, Measured],
-    entries: Mapping[Tensor, Entry],
-    policy: Policy,
-    engine: Engine,
-    report: Report,
-) -> None:
-    allowed, on_mask = _allowed_kinds(suspects, policy, engine, report)
-    searches = {}
-    for each, m in suspects.items():
-        wanted = [(tensor, nonfinite.present(m.stats)) for tensor in each.names]
-        for tensor, kinds in [*wanted, (each.tensor, nonfinite.present(m.stats, allowed[each] | on_mask[each]))]:
-            if kinds:
-                # Another name may see the same values in another order.
-                own = m if tensor is each.tensor else Measured(m.stats, boxes.whole(tensor.shape))
-                searches[tensor, kinds] = partial(locate_nonfinite, tensor, own, kinds)
-    found = dict(zip(searches, engine.attempt(searches.values()), strict=True))
-    for each, m in suspects.items():
-        for tensor in each.names:
-            if isinstance(location := found.get((tensor, nonfinite.present(m.stats))), Failure):
-                report.errors.append(each.problem(location.message))
-            elif location:
-                entries[tensor]["first_nonfinite"] = list(location.first)
-        if kinds := nonfinite.present(m.stats, allowed[each] | on_mask[each]):
-            where = getattr(found[each.tensor, kinds], "where", "")
-            message = nonfinite.counted_at(each.tensor, m.stats, kinds, where) + nonfinite.advice(each.tensor, kinds)
-            report.findings.append(Finding("nonfinite", "error", each.file.path, each.tensor.name, message))
-        elif policy.allow_fill and each.tensor.nan_is_fill and m.stats.nan and not m.stats.count:
-            report.findings.append(
-                Finding("only-fill", "warning", each.file.path, each.tensor.name, "it holds only NaN, its fill value")
-            )
-        if accepted := nonfinite.counted(m.stats, allowed[each]):
-            entries[each.tensor]["allowed"] = accepted
-        if unwritten := nonfinite.unwritten_finding(each, allowed[each], allow_fill=policy.allow_fill):
-            report.findings.append(unwritten)
-
-
-def _allowed_kinds(
-    suspects: Mapping[Selected, Measured], policy: Policy, engine: Engine, report: Report
-) -> tuple[dict[Selected, set[str]], dict[Selected, set[str]]]:
-    """The kinds that are accepted in each tensor, and those that a finding about its fixed mask has dealt with."""
-    allowed = {each: nonfinite.allowed_kinds(each, (), allow_fill=policy.allow_fill) for each in suspects}
-    masked: dict[Selected, None] = {}
+    results: list[object] = [part for seen in examined.values() for part in (seen.strays, seen.forbidden, seen)]
+    results.append(totals)
     for rule in policy.rules:
-        for each, _ in rules.matching(policy, rule, list(suspects)):
-            allowed[each].update(rule.allow)
-            if rule.fixed_mask and suspects[each].stats.nan:
-                masked[each] = None
-    for each in masked:
-        allowed[each].discard("nan")  # The mask is the narrower exception, so it wins.
-    partly = [each for each in masked if suspects[each].stats.count]
-    reported: dict[Selected, set[str]] = {each: set() for each in suspects}
-    for each, strays in zip(partly, engine.attempt(partial(stray_nans, each.tensor) for each in partly), strict=True):
-        if isinstance(strays, Failure):
-            report.errors.append(each.problem(strays.message))
-        elif strays.first is None:
-            allowed[each].add("nan")
+        results += apply_rule(rule, policy, inputs.files, examined, totals.global_norm)
+    sparse = {at: each for at, each in enumerate(results) if isinstance(each, Covered) and each.may_have_zero_rows}
+    rows = engine.attempt(partial(zero_rows, covered.tensor) for covered in sparse.values())
+    for (at, covered), found in zip(sparse.items(), rows, strict=True):
+        if isinstance(found, Failure):
+            failures[covered.tensor] = found.message
         else:
-            reported[each].add("nan")
-            message = f"{strays.total:,} NaN outside the fixed mask, first at {words.index(strays.first)}"
-            report.findings.append(Finding("nonfinite", "error", each.file.path, each.tensor.name, message))
-    return allowed, reported
+            results[at] = covered._replace(zero_rows=found)
 
-
-def _histogram_of(dtype: DType, missing: Array | None, block: Array, box: Box) -> Histogram:
-    return histogram(block, dtype, missing)
-
-
-def _add_histograms(
-    selected: Sequence[Selected], entries: Mapping[Tensor, Entry], engine: Engine, report: Report
-) -> None:
-    tensors = [each.tensor for each in selected]
-    jobs = [Job(t.source, partial(_histogram_of, t.dtype, t.missing), t.nbytes) for t in tensors]
-    for each, result in zip(selected, engine.fold(jobs, "Counting magnitudes"), strict=True):
-        if type(result) is Failure:
-            report.errors.append(each.problem(result.message))
-            result = None
-        tensor, counts = each.tensor, result or Histogram()
-        if tensor.gaps and tensor.gaps.are_values:
-            counts.update(dict.fromkeys(histogram(tensor.gaps.fill, tensor.dtype, tensor.missing), tensor.gaps.size))
-        entries[tensor]["histogram"] = [{"exponent": e, "count": count} for e, count in sorted(counts.items())]
+    inventory = inputs.inventory(examined, failures) + inputs.refusals(selected)
+    inventory += inputs.audit(engine, inventory)
+    body = Scan(policy.source, totals, listing.file_entries(inputs.files, examined.values()))
+    notes = inputs.notes + unselected_note(inputs.names, sum(len(each.names) for each in selected))
+    return Scanned(conclude("scan", body, inventory, inputs.findings + judge(results, policy), notes, policy), examined)

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorcheck.core import boxes, locations, syntax, words
+from tensorcheck.checks.policy import Policy
+from tensorcheck.core import locations, syntax, words
 from tensorcheck.core.dtypes import FLOAT64, Array, DType, from_numpy
 from tensorcheck.core.errors import ReadError, UsageError
-from tensorcheck.core.source import Fetcher
 from tensorcheck.core.tensor import ReadOptions, Tensor
+from tensorcheck.formats.common.sinks import ArraySink
 from tensorcheck.formats.table import folder_format, open_file
-from tensorcheck.jobs.measure import read_block
+from tensorcheck.jobs.pipeline.readings import Readings
+from tensorcheck.measure.engine import Engine
 from tensorcheck.numerics.cast import cast
 from tensorcheck.numerics.decode import is_missing
 from tensorcheck.storage.stores import open_handles
@@ -107,11 +109,8 @@ def _load(spec: str, tensor: Tensor) -> Array:
     _check_size(spec, tensor.size)
     if tensor.gaps and not tensor.gaps.are_values:
         raise ReadError(f"{spec} is only partly written")
-    values, fetcher = np.empty(tensor.shape, tensor.dtype.storage), Fetcher()
-    for box in boxes.grid(boxes.whole(tensor.shape), tensor.source.tile) if tensor.gaps else tensor.source.blocks():
-        values[box] = read_block(tensor.source, box, fetcher)
+    values = np.empty(tensor.shape, tensor.dtype.storage)
+    Readings(Policy(), Engine()).write([], {tensor: ArraySink(values)}, [], "Reading")
     if tensor.missing is not None and is_missing(values, tensor.missing).any():
         raise ReadError(f"{spec} has missing values, whose fill value an expression would take for data")
-    if tensor.verify:
-        tensor.verify()
     return values.view(tensor.dtype.to_numpy())

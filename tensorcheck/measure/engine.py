@@ -3,18 +3,25 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
+from tensorcheck.core import checksums
+from tensorcheck.core.boxes import Box
+from tensorcheck.core.checksums import Checksum, Run
+from tensorcheck.core.dtypes import Array
 from tensorcheck.core.errors import ReadError, cause_of
-from tensorcheck.core.source import Fetcher
+from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.measure.plan import Job, Task, plan
+from tensorcheck.storage.stores import Region
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 REMOTE_THREADS = 16
+_MOST_THREADS = 16  # Past this, the memory bus is the limit, and more threads only cost memory.
 _TINY_BYTES = 1 << 15
 
 
@@ -46,17 +53,29 @@ class _ThreadState(threading.local):
 _state = _ThreadState()
 
 
+def read_block(source: Source, box: Box, fetcher: Fetcher) -> Array:
+    try:
+        return source.read(box, fetcher)  # type: ignore[no-any-return]
+    except Exception as error:  # Each format's library has errors of its own.
+        raise ReadError(cause_of(error)) from error
+
+
 def _merge(results: dict[int, Any], position: int, result: Any) -> None:
     earlier = results.get(position)
     results[position] = result if earlier is None or type(result) is Failure else earlier.merge(result)
 
 
-def run_task(task: Task) -> tuple[dict[int, Any], int]:
-    """Each job's result, and about how many bytes were read."""
+class Done(NamedTuple):
+    results: dict[int, Any]  # By the job's position.
+    runs: list[tuple[int, Checksum, Run]]  # The CRCs that each job took on its way.
+    nbytes: int  # About how many were read.
+
+
+def run_task(task: Task) -> Done:
     fetcher, stopping = _state.fetcher, _state.stopping
     fetcher.expect(task.extent)
     results: dict[int, Any] = {}
-    done = 0
+    runs, nbytes = [], 0
     for position, job, box in task.pieces:
         if stopping.is_set():
             break
@@ -67,10 +86,19 @@ def run_task(task: Task) -> tuple[dict[int, Any], int]:
         except Exception as error:  # Each format's library has errors of its own.
             results[position] = Failure(cause_of(error))
             continue
+        for checksum, run in fetcher.take_runs():
+            runs.append((position, checksum, run))
         _merge(results, position, job.work(block, box))
-        done += min(block.nbytes, job.nbytes)
+        nbytes += min(block.nbytes, job.nbytes)
     fetcher.expect(None)
-    return results, done
+    return Done(results, runs, nbytes)
+
+
+def _run_of(checksum: Checksum, gap: range) -> Run:
+    run = Run(gap.start, gap.start)
+    for chunk in Region(checksum.store, gap.start, len(gap)).chunks():
+        run = run.extended(chunk)
+    return run
 
 
 def _attempt(call: Callable[[], Result]) -> Result | Failure:
@@ -86,10 +114,10 @@ def usable_cores() -> int:
 
 class Engine:
     def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
-        # Past 16, the memory bus is the limit, and more threads only cost memory.
-        self.threads, self._chosen = threads or min(usable_cores(), 16), threads is not None
+        self.threads, self._chosen = threads or min(usable_cores(), _MOST_THREADS), threads is not None
         self.remote = False  # Whether reads wait for a network, so that more threads than cores pay.
         self.progress = progress or Progress()
+        self._verified: set[Checksum] = set()
 
     def local(self) -> "Engine":
         """An engine on this machine."""
@@ -98,19 +126,56 @@ class Engine:
     def close(self) -> None: ...
 
     def fold(self, jobs: Sequence[Job], label: str) -> list[Any]:
-        """Each job's merged result: a Failure if it could not be read, or None if it has no blocks."""
+        """Each job's merged result: None if it has no blocks, or a Failure if it is unreadable or corrupt."""
         merged: dict[int, Any] = {}
-        self.progress.begin(label, nbytes := sum(job.nbytes for job in jobs))
+        runs: dict[Checksum, list[Run]] = {}
+        readers: set[tuple[int, Checksum]] = set()
+        nbytes = sum(job.nbytes for job in jobs)
+        self.progress.begin(label, nbytes)
         outcomes = self.map(run_task, plan(jobs), tiny=nbytes < _TINY_BYTES * len(jobs))
         try:
-            for results, done in outcomes:
-                for position, result in results.items():
+            for done in outcomes:
+                for position, result in done.results.items():
                     _merge(merged, position, result)
-                self.progress.advance(done)
+                for position, checksum, run in done.runs:
+                    runs.setdefault(checksum, []).append(run)
+                    readers.add((position, checksum))
+                self.progress.advance(done.nbytes)
         finally:
             outcomes.close()
             self.progress.end()
+        if damaged := self._damaged(runs):
+            for position, checksum in readers:
+                if checksum in damaged and type(merged.get(position)) is not Failure:
+                    merged[position] = damaged[checksum]
         return [merged.get(position) for position in range(len(jobs))]
+
+    def verify(self, members: Iterable[Checksum]) -> dict[Checksum, Failure]:
+        """The corrupt ones. Those that a pass has verified are not read again."""
+        return self._damaged({checksum: [] for checksum in members})
+
+    def _damaged(self, runs: Mapping[Checksum, list[Run]]) -> dict[Checksum, Failure]:
+        """Reads the bytes that a pass left out, which are few or none, and compares."""
+        chains, gaps = {}, []
+        for checksum, taken in runs.items():
+            chosen, missing = checksums.chain(checksum, taken)
+            if not (missing and checksum in self._verified):
+                chains[checksum] = chosen
+                gaps += [(checksum, gap) for gap in missing]
+        damaged = {}
+        tiny = sum(len(gap) for _, gap in gaps) < _TINY_BYTES * len(gaps)
+        filled = self.map(_attempt, [partial(_run_of, *gap) for gap in gaps], tiny=tiny)
+        for (checksum, _), run in zip(gaps, filled, strict=True):
+            if isinstance(run, Run):
+                chains[checksum].append(run)
+            else:
+                damaged[checksum] = run
+        for checksum, chosen in chains.items():
+            if checksums.joined(sorted(chosen)) == checksum.crc:
+                self._verified.add(checksum)
+            else:
+                damaged.setdefault(checksum, Failure(checksums.CORRUPT))
+        return damaged
 
     def attempt(self, calls: Iterable[Callable[[], Result]]) -> list[Result | Failure]:
         """For work that reads a tensor in an order of its own."""

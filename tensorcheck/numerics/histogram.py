@@ -12,8 +12,7 @@ class Histogram(Counter[int]):
     """Maps e to the number of finite values with 2**e <= |x| < 2**(e + 1)."""
 
     def merge(self, other: "Histogram") -> "Histogram":
-        self.update(other)
-        return self
+        return Histogram(self + other)
 
 
 @np.errstate(all="ignore")

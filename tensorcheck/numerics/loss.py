@@ -16,6 +16,7 @@ class Loss(NamedTuple):
     flushed: int = 0
     error: Norm = Norm()
     largest_error: Number = 0
+    imaginary: int = 0  # The imaginary parts that are dropped, which `overflow` counts too.
 
     def merge(self, other: "Loss") -> "Loss":
         return Loss(
@@ -23,6 +24,7 @@ class Loss(NamedTuple):
             self.flushed + other.flushed,
             self.error.merge(other.error),
             max(self.largest_error, other.largest_error),
+            self.imaginary + other.imaginary,
         )
 
 
@@ -37,5 +39,5 @@ def loss_of(values: Array, target: DType, scale: float = 1) -> Loss:
     kind = np.result_type(values, back, exact_in)
     errors = np.subtract(back if scale == 1 else back * np.float64(scale), values, dtype=kind)
     stats = measure(errors, from_numpy(errors.dtype))  # type: ignore[arg-type]
-    overflow = sum(int(np.count_nonzero(mask)) for mask in converted[1:] if mask is not None)
-    return Loss(overflow, flushed, stats.norm, stats.absmax)
+    beyond, imaginary = (0 if mask is None else int(np.count_nonzero(mask)) for mask in converted[1:])
+    return Loss(beyond + imaginary, flushed, stats.norm, stats.absmax, imaginary)

@@ -1,8 +1,8 @@
 """Statistics that are measured block by block and merged."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tensorcheck.numerics.decode import NONFINITE_KINDS, decode, is_missing, non
 # Within these, squares neither overflow nor lose digits in float64.
 SAFE_LOW, SAFE_HIGH = 2.0**-400, 2.0**400
 
+_ADDITIVE = ("finite", "nan", "posinf", "neginf", "zeros", "subnormal", "missing", "deviation", "squares")
 _KERNEL_TYPES = {
     dtype
     for dtype in DTYPES.values()
@@ -22,15 +23,14 @@ _KERNEL_TYPES = {
 }
 
 
-@dataclass(slots=True)
-class Stats:
+class Stats(NamedTuple):
     """Counts of all values, and the extremes and moments of the finite ones that are not missing.
 
     The mean is pivot + offset, which keeps the digits that one float would lose. Both are in units
     of 2**exponent; deviation and squares are sums of squares in the same units.
     """
 
-    count: int = 0
+    finite: int = 0
     nan: int = 0
     posinf: int = 0
     neginf: int = 0
@@ -53,75 +53,70 @@ class Stats:
     def by_kind(self) -> dict[str, int]:
         return dict(zip(NONFINITE_KINDS, (self.nan, self.posinf, self.neginf), strict=True))
 
+    def kinds(self, without: Collection[str] = ()) -> tuple[str, ...]:
+        """The kinds of NaN and Inf that are present."""
+        return tuple(kind for kind, count in self.by_kind.items() if count and kind not in without)
+
     @property
     def absmax(self) -> Number:
-        return 0 if not self.count else self.high if self.high >= -self.low else -self.low
+        if not self.finite:
+            return 0
+        return self.high if self.high >= -self.low else -self.low
 
     @property
     def norm(self) -> Norm:
         return Norm(self.squares, self.exponent)
 
     def merge(self, other: "Stats") -> "Stats":
-        """Adds the other's values to these, in place."""
-        self.nan += other.nan
-        self.posinf += other.posinf
-        self.neginf += other.neginf
-        self.zeros += other.zeros
-        self.subnormal += other.subnormal
-        self.missing += other.missing
-        if not other.count:
-            return self
-        if self.exponent != other.exponent:
-            exponent = max(side.exponent for side in (self, other) if side.squares)
-            self._rescale(exponent)
-            other = replace(other)
-            other._rescale(exponent)
-        if not self.count:
-            self.pivot = other.pivot
-        gap = (other.pivot - self.pivot) + (other.offset - self.offset)
-        share = other.count / (self.count + other.count)
-        self.offset += gap * share
-        self.deviation += other.deviation + gap * gap * self.count * share
-        self.squares += other.squares
-        self.count += other.count
-        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
-        return self
+        a, b = (self, other) if self.finite else (other, self)
+        if b.finite and a.exponent != b.exponent:
+            exponent = max(side.exponent for side in (a, b) if side.squares)
+            a, b = a._rescaled(exponent), b._rescaled(exponent)
+        gap = (b.pivot - a.pivot) + (b.offset - a.offset)
+        share = b.finite / (a.finite + b.finite or 1)
+        return Stats(
+            finite=a.finite + b.finite,
+            nan=a.nan + b.nan,
+            posinf=a.posinf + b.posinf,
+            neginf=a.neginf + b.neginf,
+            zeros=a.zeros + b.zeros,
+            subnormal=a.subnormal + b.subnormal,
+            low=min(a.low, b.low),
+            high=max(a.high, b.high),
+            pivot=a.pivot,
+            offset=a.offset + gap * share,
+            deviation=a.deviation + (b.deviation + gap * gap * a.finite * share),
+            squares=a.squares + b.squares,
+            exponent=a.exponent,
+            missing=a.missing + b.missing,
+        )
 
-    def _rescale(self, exponent: int) -> None:
-        shift, self.exponent = self.exponent - exponent, exponent
-        self.pivot, self.offset = math.ldexp(self.pivot, shift), math.ldexp(self.offset, shift)
-        self.deviation = math.ldexp(self.deviation, 2 * shift)
-        self.squares = math.ldexp(self.squares, 2 * shift)
+    def _rescaled(self, exponent: int) -> "Stats":
+        shift = self.exponent - exponent
+        return self._replace(
+            pivot=math.ldexp(self.pivot, shift),
+            offset=math.ldexp(self.offset, shift),
+            deviation=math.ldexp(self.deviation, 2 * shift),
+            squares=math.ldexp(self.squares, 2 * shift),
+            exponent=exponent,
+        )
 
     def repeated(self, times: int) -> "Stats":
-        additive = (
-            "count",
-            "nan",
-            "posinf",
-            "neginf",
-            "zeros",
-            "subnormal",
-            "missing",
-            "deviation",
-            "squares",
-        )
-        return replace(self, **{name: getattr(self, name) * times for name in additive})
+        return self._replace(**{name: getattr(self, name) * times for name in _ADDITIVE})
 
     def summary(self) -> tuple[Any, Any, Any, Any, Any, Any]:
         """min, max, absmax, mean, std and l2."""
-        if not self.count:
+        if not self.finite:
             return None, None, None, None, None, 0.0
-        moments: tuple[Any, Any, Any]
-        moments = self.pivot + self.offset, math.sqrt(self.deviation / self.count), math.sqrt(self.squares)
-        if self.exponent:
-            moments = tuple(wide.ldexp(value, self.exponent) for value in moments)  # type: ignore[assignment]
-        return self.low, self.high, self.absmax, *moments
+        mean = wide.ldexp(self.pivot + self.offset, self.exponent)
+        std = wide.ldexp(math.sqrt(self.deviation / self.finite), self.exponent)
+        return self.low, self.high, self.absmax, mean, std, wide.ldexp(math.sqrt(self.squares), self.exponent)
 
 
 def measure(block: Array, dtype: DType, missing: Array | None = None) -> Stats:
     if missing is not None:
         present = block[~is_missing(block, missing)]
-        return replace(measure(present, dtype), missing=block.size - present.size)
+        return measure(present, dtype)._replace(missing=block.size - present.size)
     if not block.flags.c_contiguous:
         block = block.ravel("K")
     if dtype in _KERNEL_TYPES:
@@ -134,7 +129,7 @@ def measure(block: Array, dtype: DType, missing: Array | None = None) -> Stats:
     if not dtype.inexact:
         return Stats(*kernels.active.scan(values, Layout(dtype.layout.kind, 8)))
     if dtype.narrow and dtype.kind == "float":
-        return replace(measure(values, FLOAT32), subnormal=_subnormals(values, dtype))
+        return measure(values, FLOAT32)._replace(subnormal=_subnormals(values, dtype))
     return _measure_scaled(values, dtype)
 
 
@@ -149,29 +144,26 @@ def _subnormals(values: Array, dtype: DType) -> int:
 @np.errstate(all="ignore")
 def _measure_scaled(values: Array, dtype: DType) -> Stats:
     """For complex values, long doubles and extreme float64: scaled near 1, where no sum overflows."""
-    stats = Stats()
+    from tensorcheck.numerics.twin import moments
+
+    nan = posinf = neginf = 0
     if not (finite := np.isfinite(values)).all():
-        counts = (int(np.count_nonzero(nonfinite(values, [kind]))) for kind in NONFINITE_KINDS)
-        stats.nan, stats.posinf, stats.neginf = counts
+        nan, posinf, neginf = (int(np.count_nonzero(nonfinite(values, [kind]))) for kind in NONFINITE_KINDS)
         values = values[finite]
     if not values.size:
-        return stats
-    stats.count, stats.subnormal = values.size, _subnormals(values, dtype)
-    stats.zeros = values.size - int(np.count_nonzero(values))
+        return Stats(0, nan, posinf, neginf)
+    zeros, subnormal = values.size - int(np.count_nonzero(values)), _subnormals(values, dtype)
     values = values.astype(np.result_type(values, np.float64), copy=False)
     parts = values.view(values.real.dtype)
     top = np.abs(parts).max()
-    stats.exponent = 0 if SAFE_LOW < top < SAFE_HIGH else int(np.frexp(top)[1])
-    scaled = np.ldexp(parts, -stats.exponent).view(values.dtype) if stats.exponent else values
+    exponent = 0 if SAFE_LOW < top < SAFE_HIGH else int(np.frexp(top)[1])
+    scaled = np.ldexp(parts, -exponent).view(values.dtype) if exponent else values
     if dtype.kind == "complex":
         scaled = np.abs(scaled)
-        values = np.abs(values) if stats.exponent else scaled
+        values = np.abs(values) if exponent else scaled
     # A modulus can overflow where the parts do not.
-    stats.low, stats.high = (
-        to_number(exact) if np.isfinite(exact) else wide.ldexp(float(reduced), stats.exponent)
+    low, high = (
+        to_number(exact) if np.isfinite(exact) else wide.ldexp(float(reduced), exponent)
         for exact, reduced in ((values.min(), scaled.min()), (values.max(), scaled.max()))
     )
-    from tensorcheck.numerics.twin import moments
-
-    stats.pivot, stats.offset, stats.deviation, stats.squares = moments(scaled)
-    return stats
+    return Stats(values.size, nan, posinf, neginf, zeros, subnormal, low, high, *moments(scaled), exponent)

@@ -1,7 +1,9 @@
 """GitHub's workflow commands. It shows ten annotations of each severity, so there is one for each file."""
 
-from tensorcheck.core.report import Finding, Problem, Report
-from tensorcheck.render import text
+from typing import Any
+
+from tensorcheck.core.report import Report
+from tensorcheck.render import complaints, text
 from tensorcheck.render.page import ViewOptions, inert
 from tensorcheck.render.views import first
 
@@ -14,12 +16,11 @@ def _property(words: str) -> str:
     return _data(inert(words)).replace(":", "%3A").replace(",", "%2C")
 
 
-def render(report: Report, options: ViewOptions) -> str:
+def render(report: Report[Any], options: ViewOptions) -> str:
     groups: dict[tuple[str, str | None], list[str]] = {}
-    items: list[Finding | Problem] = [*report.errors, *report.findings]
-    for item in items:
-        message = f"{item.tensor}: {item.message}" if item.tensor else item.message
-        groups.setdefault((getattr(item, "severity", "error"), item.file), []).append(inert(message))
+    for each in complaints.of_report(report):
+        message = f"{each.tensor}: {each.text}" if each.tensor else each.text
+        groups.setdefault(("warning" if each.level == "warning" else "error", each.file), []).append(inert(message))
     commands = []
     for (severity, file), messages in groups.items():
         shown = list(first(messages, options))

@@ -1,10 +1,64 @@
-"""Strict JSON, in ASCII."""
+"""Strict JSON, in ASCII. This is the only place where results become dicts."""
 
 import json
+import math
+from collections import Counter
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import cache
+from typing import Any
 
-from tensorcheck.core.report import Report
+from tensorcheck.core.inventory import Fate
+from tensorcheck.core.report import Finding, Report
 from tensorcheck.render.page import ViewOptions
 
+SCHEMA = 1
 
-def render(report: Report, options: ViewOptions) -> str:
-    return json.dumps(report.to_dict(), allow_nan=False, check_circular=False) + "\n"
+
+def render(report: Report[Any], options: ViewOptions) -> str:
+    return json.dumps(document(report), allow_nan=False, check_circular=False) + "\n"
+
+
+def document(report: Report[Any]) -> dict[str, Any]:
+    fates = Counter(item.fate for item in report.inventory)
+    return {
+        "schema": SCHEMA,
+        "command": report.command,
+        "status": report.status,
+        **(_plain(report.body) or {}),
+        "coverage": {fate.value: fates[fate] for fate in Fate},
+        "findings": _plain(report.findings),
+        "errors": [
+            _plain({"file": item.file, "tensor": item.tensor, "message": item.message}) for item in report.errors
+        ],
+        "notes": list(report.notes),
+    }
+
+
+@cache
+def keys_of(record: Any) -> list[tuple[str, bool]]:
+    """For each field of a NamedTuple: its key, and whether it is left out while it is None."""
+    return [(name.removesuffix("_"), record._field_defaults.get(name, ...) is None) for name in record._fields]
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON has no NaN or Inf, and its readers stop at float64."""
+    if value is None or type(value) in (int, str):
+        return value
+    if isinstance(value, float):
+        if math.isfinite(value):
+            return value
+        return "NaN" if math.isnan(value) else {math.inf: "Infinity", -math.inf: "-Infinity"}[value]
+    if isinstance(value, Finding):
+        place = {"file": _plain(value.file), "tensor": value.tensor}
+        return {"rule": value.rule, "severity": value.severity, **place, "message": value.text}
+    if hasattr(value, "_fields"):
+        fields = zip(keys_of(value.__class__), value, strict=True)
+        return {key: _plain(item) for (key, optional), item in fields if not (optional and item is None)}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Decimal):
+        return f"{value:e}"
+    return str(value) if isinstance(value, str) else value  # A Url must not take its password along.

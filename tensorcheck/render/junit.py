@@ -1,49 +1,50 @@
 """JUnit XML: a suite for each file, and a case for each tensor or check."""
 
-from collections.abc import Iterator
+from typing import Any
 from xml.etree import ElementTree
 
-from tensorcheck.core.report import Finding, Problem, Report
+from tensorcheck.core.inventory import Fate
+from tensorcheck.core.report import Report
+from tensorcheck.render import complaints
+from tensorcheck.render.complaints import Complaint
 from tensorcheck.render.page import ViewOptions, inert
 
-Case = tuple[str | None, str | None]  # A file and a tensor.
+_TAGS = {"unreadable": "error", "error": "failure", "warning": "system-out"}
 
 
-def _checked(report: Report) -> Iterator[Case]:
-    body = report.body
-    yield from ((file["path"], tensor["name"]) for file in body.get("files", ()) for tensor in file["tensors"])
-    yield from ((tensor["file"], tensor["name"]) for tensor in body.get("tensors", ()))
-    yield from ((checkpoint["path"], None) for checkpoint in body.get("checkpoints", ()))
-    checks = body.get("checks", ())
-    yield from ((None, f"{check['name']} ({check['dtype']})" if checks[1:] else check["name"]) for check in checks)
-
-
-def render(report: Report, options: ViewOptions) -> str:
+def render(report: Report[Any], options: ViewOptions) -> str:
     # Keyed by name, since GitLab drops a second case of the same one.
-    suites: dict[str | None, dict[str | None, list[Finding | Problem]]] = {}
-    for file, tensor in _checked(report):
-        suites.setdefault(file, {}).setdefault(tensor, [])
-    items: list[Finding | Problem] = [*report.errors, *report.findings]
-    for item in items:
-        suites.setdefault(item.file, {}).setdefault(item.tensor, []).append(item)
+    suites: dict[str | None, dict[str | None, list[Complaint]]] = {}
+    for item in report.with_fate(Fate.CHECKED):
+        suites.setdefault(item.file, {}).setdefault(item.tensor, [])
+    for each in complaints.of_report(report):
+        suites.setdefault(each.file, {}).setdefault(each.tensor, []).append(each)
+    unread = {(item.file, item.tensor): item.message for item in report.with_fate(Fate.NOT_READ)}
     root = ElementTree.Element("testsuites", name=f"tensorcheck {report.command}")
     for file, cases in (suites or {None: {None: []}}).items():
         name = inert(file or f"tensorcheck {report.command}")
         suite = ElementTree.SubElement(root, "testsuite", name=name)
         for tensor, found in cases.items():
             case = ElementTree.SubElement(suite, "testcase", classname=name, name=inert(tensor or "(as a whole)"))
+            if (file, tensor) in unread and all(each.level == "warning" for each in found):
+                ElementTree.SubElement(case, "skipped", message=inert(unread[file, tensor]))
             _describe(case, found)
     for element in (root, *root):
-        for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
+        for attribute, tag in (
+            ("tests", "testcase"),
+            ("failures", "failure"),
+            ("errors", "error"),
+            ("skipped", "skipped"),
+        ):
             element.set(attribute, str(sum(1 for _ in element.iter(tag))))
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, "us-ascii", xml_declaration=True)).decode() + "\n"
 
 
-def _describe(case: ElementTree.Element, found: list[Finding | Problem]) -> None:
-    for tag, severity in (("error", None), ("failure", "error"), ("system-out", "warning")):
-        if items := [item for item in found if getattr(item, "severity", None) == severity]:
-            element = ElementTree.SubElement(case, tag)
-            element.text = "\n".join(f"{severity or 'error'}: {inert(item.message)}" for item in items)
-            if tag != "system-out":
-                element.attrib.update(message=inert(items[0].message), type=getattr(items[0], "rule", "unreadable"))
+def _describe(case: ElementTree.Element, found: list[Complaint]) -> None:
+    for level, tag in _TAGS.items():
+        if listed := [each for each in found if each.level == level]:
+            element, label = ElementTree.SubElement(case, tag), "warning" if level == "warning" else "error"
+            element.text = "\n".join(f"{label}: {inert(each.text)}" for each in listed)
+            if level != "warning":
+                element.attrib.update(message=inert(listed[0].text), type=listed[0].rule)

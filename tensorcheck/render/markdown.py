@@ -2,6 +2,7 @@
 
 import re
 from itertools import groupby
+from typing import Any
 
 from tensorcheck.core.report import Report
 from tensorcheck.render.page import Line, Span, Table, ViewOptions, inert
@@ -30,7 +31,7 @@ def _drawing(lines: list[Line]) -> str:
     return f"{fence}\n{text}\n{fence}"
 
 
-def render(report: Report, options: ViewOptions) -> str:
+def render(report: Report[Any], options: ViewOptions) -> str:
     blocks = [f"### tensorcheck {report.command}"]
     for kind, group in groupby(
         page_of(report, options), lambda item: "table" if isinstance(item, Table) else item.spans and item.drawing

@@ -1,6 +1,7 @@
 """The text report on a terminal: coloured, and fitted to its width with rich."""
 
 import re
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -13,7 +14,7 @@ from tensorcheck.render.views import page_of
 _HANGING = 6
 
 
-def draw(report: Report, options: ViewOptions, console: Console) -> None:
+def draw(report: Report[Any], options: ViewOptions, console: Console) -> None:
     for item in page_of(report, options):
         for text in _line(item, console) if isinstance(item, Line) else _table(item, console.width):
             console.print(text, soft_wrap=True)

@@ -1,6 +1,7 @@
 """Plain text, for pipes and files. It is never wrapped or cut."""
 
 import unicodedata
+from typing import Any
 
 from tensorcheck.core.report import Report
 from tensorcheck.render.page import Line, Table, ViewOptions, inert
@@ -9,7 +10,7 @@ from tensorcheck.render.views import page_of
 GAP = 2
 
 
-def render(report: Report, options: ViewOptions) -> str:
+def render(report: Report[Any], options: ViewOptions) -> str:
     lines = []
     for item in page_of(report, options):
         lines += [plain(item)] if isinstance(item, Line) else _table(item)

@@ -6,6 +6,7 @@ import zipfile
 from typing import IO, Any
 
 from tensorcheck.core import limits
+from tensorcheck.core.checksums import Checksum
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Store
 from tensorcheck.storage.stores import Region, kept_open, truncated
@@ -31,7 +32,15 @@ def prefetch_headers(archive: Region) -> None:
     archive.store.prefetch(archive.start + member.header_offset for member in open_archive(archive).filelist)
 
 
-def member_region(archive: Region, member: zipfile.ZipInfo) -> Region:
+def member_region(archive: Region, member: zipfile.ZipInfo, *, crc_is_optional: bool = False) -> Region:
+    """With `crc_is_optional`, a CRC of 0 means that none was taken, as PyTorch can be told to save."""
+    region = _bytes_of(archive, member)
+    if crc_is_optional and not member.CRC:
+        return region
+    return region._replace(checksum=Checksum(region.store, region.start, region.start + region.size, member.CRC))
+
+
+def _bytes_of(archive: Region, member: zipfile.ZipInfo) -> Region:
     """An uncompressed member is read in place, on all threads."""
     if member.flag_bits & 1:
         raise ReadError("the member is encrypted")
@@ -46,16 +55,6 @@ def member_region(archive: Region, member: zipfile.ZipInfo) -> Region:
     return archive.part(start, member.file_size)
 
 
-def verify_checksum(region: Region, expected: int) -> None:
-    import deflate
-
-    found = 0
-    for chunk in region.chunks():
-        found = deflate.crc32(chunk, found)
-    if found != expected:
-        raise ReadError("corrupt: the data does not match its CRC-32. Download or copy the file again")
-
-
 class Decompressed(Store):
     """A compressed member. Its checksum is verified when the last byte is read."""
 
@@ -64,11 +63,18 @@ class Decompressed(Store):
     def __init__(self, archive: Region, member: zipfile.ZipInfo) -> None:
         self.archive, self.member = archive, member
         self.path, self.size = archive.store.path, member.file_size
+        self._place = archive, member.header_offset
         self._lock = threading.Lock()
         self._stream: IO[bytes] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Decompressed, (self.archive, self.member)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Decompressed) and self._place == other._place
+
+    def __hash__(self) -> int:
+        return hash(self._place)
 
     def close(self) -> None:
         self._stream = None

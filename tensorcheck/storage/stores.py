@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
+from tensorcheck.core.checksums import CORRUPT, Checksum, Run
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.locations import Url
 from tensorcheck.core.source import PAGE, Store
@@ -119,6 +120,7 @@ class Region(NamedTuple):
     store: Store
     start: int
     size: int
+    checksum: Checksum | None = None  # Of the member that it is, or is part of.
 
     @staticmethod
     def of(store: Store) -> "Region":
@@ -128,11 +130,18 @@ class Region(NamedTuple):
         return self.store.read(self.start + offset, max(0, min(size, self.size - offset)))
 
     def part(self, offset: int, size: int | None = None) -> "Region":
-        return Region(self.store, self.start + offset, self.size - offset if size is None else size)
+        return Region(self.store, self.start + offset, self.size - offset if size is None else size, self.checksum)
 
     def chunks(self) -> Iterator[bytes]:
-        step = self.store.read_ahead
-        return (self.read(offset, step) for offset in range(0, self.size, step))
+        """A whole member is verified at its end, so that a copy never gives corrupt bytes a new checksum."""
+        checksum, run, step = self.checksum, Run(self.start, self.start), self.store.read_ahead
+        for offset in range(0, self.size, step):
+            chunk = self.read(offset, step)
+            if checksum:
+                run = run.extended(chunk)
+            yield chunk
+        if checksum and (run.start, run.stop) == (checksum.start, checksum.stop) and run.crc != checksum.crc:
+            raise ReadError(CORRUPT)
 
     def stream(self, *, eager: bool = False) -> io.BufferedReader:
         """A file object, for libraries that want one. `eager` is for reading it from start to end."""

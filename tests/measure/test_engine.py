@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from tensorcheck.checks.policy import Policy
 from tensorcheck.core import boxes
-from tensorcheck.core.report import Report
 from tensorcheck.core.source import Fetcher
 from tensorcheck.core.tensor import ReadOptions
 from tensorcheck.formats.table import open_file
-from tensorcheck.jobs.inputs import Selection
-from tensorcheck.jobs.policy import Policy
-from tensorcheck.jobs.scan import scan_files
+from tensorcheck.jobs.inputs import Inputs
+from tensorcheck.jobs.scan import scan
 from tensorcheck.measure.engine import Engine
 
 
@@ -28,7 +27,7 @@ def test_a_file_that_shrinks_is_an_error():
     np.save("a.npy", np.ones(3_000_000))
     file = open_file("a.npy", ReadOptions())
     os.truncate("a.npy", 5_000_000)
-    report = scan_files([file], Selection(), Policy(), Engine(2), Report("scan"))
+    report = scan(Inputs.of(file), Policy(), Engine(2)).report
     assert [error.message[:16] for error in report.errors] == ["the file changed"]
 
 

@@ -37,7 +37,7 @@ def tensors_of(
     shape, strides = header.shape, header.strides
     if axes:
         shape, strides = tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes)
-    whole, tensors = Strided(values.store, values.start, shape, header.raw, strides), []
+    whole, tensors = Strided(values.store, values.start, shape, header.raw, strides, values.checksum), []
     for full_name, leaf, dtype in records.numeric_leaves(file, name, header.raw, options):
         if not leaf.path and leaf.raw.kind == "V":
             whole.raw = dtype.storage

@@ -9,9 +9,13 @@ import numpy as np
 
 from tensorcheck.core import boxes, limits
 from tensorcheck.core.boxes import BLOCK_BYTES, BLOCK_VALUES, Box, Shape
+from tensorcheck.core.checksums import Checksum
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Extent, Fetcher, Source, Store
+
+_FAR_APART = 1 << 15  # Bytes between rows, above which a read for each is cheaper than one for all.
+_SMALL_SPAN = 1 << 16  # Bytes within which a tensor is one block, whatever its strides.
 
 
 def checked_shape(shape: Any) -> Shape:
@@ -57,14 +61,21 @@ def _geometry(shape: Shape, strides: Shape) -> tuple[Box, int]:
 
 
 class Strided(Source):
-    __slots__ = ("everything", "offset", "raw", "span", "store", "strides")
+    __slots__ = ("checksum", "everything", "offset", "raw", "span", "store", "strides")
 
     def __init__(
-        self, store: Store, offset: int, shape: Shape, raw: np.dtype[Any], strides: Shape | None = None
+        self,
+        store: Store,
+        offset: int,
+        shape: Shape,
+        raw: np.dtype[Any],
+        strides: Shape | None = None,
+        checksum: Checksum | None = None,
     ) -> None:
         """`raw` has the byte order of the file. Strides are in bytes, not negative, and C order's by default."""
         self.store, self.offset, self.shape, self.raw = store, offset, shape, raw
         self.strides = boxes.c_strides(shape, raw.itemsize) if strides is None else strides
+        self.checksum = checksum  # Of the archive's member that it lies in.
         self.everything, self.span = _geometry(shape, self.strides)
 
     @property
@@ -76,7 +87,7 @@ class Strided(Source):
         return self.store.sequential
 
     def blocks(self) -> Iterable[Box]:
-        if 0 <= self.span < 1 << 16 and math.prod(self.shape) <= BLOCK_VALUES:
+        if 0 <= self.span < _SMALL_SPAN and math.prod(self.shape) <= BLOCK_VALUES:
             return (self.everything,)
         return boxes.grid(self.everything, self.tile, slowest_first(self.strides))
 
@@ -94,12 +105,13 @@ class Strided(Source):
         shape = self.shape if box is self.everything else boxes.shape_of(box)
         if stop - start > 2 * BLOCK_BYTES and stop - start > 2 * math.prod(shape) * self.raw.itemsize:
             return self._gather(box, fetcher)
-        values: Array = np.ndarray(shape, self.raw, fetcher.fetch(store, start, stop), 0, self.strides)
+        data = fetcher.fetch_summing(self.checksum, start, stop) if self.checksum else fetcher.fetch(store, start, stop)
+        values: Array = np.ndarray(shape, self.raw, data, 0, self.strides)
         return values if self.raw.names else to_native(values)
 
     def pieces(self, box: Box) -> Iterable[Box]:
         """Parts of a box that each span little. Rows that are far apart are taken one by one."""
-        tile = [1 if stride > 1 << 15 else step for step, stride in zip(self.tile, self.strides, strict=True)]
+        tile = [1 if stride > _FAR_APART else step for step, stride in zip(self.tile, self.strides, strict=True)]
         return boxes.grid(box, tuple(tile), slowest_first(self.strides))
 
     def _gather(self, box: Box, fetcher: Fetcher) -> Array:

@@ -90,7 +90,7 @@ class Writer(ABC):
             if tensor.missing is not None:
                 self.warn("dropped", tensor.name, f"in {path}, its fill values will look like data")
         if file.skipped:
-            self.warn("dropped", None, f"{path} drops {words.listing([item.name for item in file.skipped])}")
+            self.warn("dropped", None, f"{path} drops {words.listing([item.tensor or '' for item in file.skipped])}")
         if self.target.loses and (file.format != "safetensors" or file.origin):
             self.notes.append(f"{path} drops {self.target.loses}")
         if len({tensor.tie or tensor for tensor in file.tensors}) < len(names):

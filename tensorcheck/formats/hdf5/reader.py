@@ -163,7 +163,7 @@ def _source(
     if plain and not region.store.sequential and (offset := dataset.get_offset()) is not None:
         if (end := offset + math.prod(shape) * raw.itemsize) > region.size:
             raise truncated("the dataset", end, region.size)
-        return Strided(region.store, region.start + offset, shape, raw)
+        return Strided(region.store, region.start + offset, shape, raw, checksum=region.checksum)
     chunk = creation.get_chunk() if creation.get_layout() == h5py.h5d.CHUNKED else None
     chunk_bytes = math.prod(chunk) * raw.itemsize if chunk else 0
     limits.check("the size of a chunk", chunk_bytes, limits.CHUNK_BYTES)

@@ -1,6 +1,5 @@
 """Reads the members of an .npz file."""
 
-from functools import partial
 from typing import NamedTuple
 from zipfile import ZipInfo
 
@@ -44,6 +43,6 @@ def _read_member(file: TensorFile, name: str, info: ZipInfo, region: Region, opt
         file.skip(name, "not an array")
     if isinstance(region.store, archives.Decompressed):
         region.store.close()
-    elif arrays and arrays[0].tensors and not region.store.remote:
-        arrays[0].tensors[0].verify = partial(archives.verify_checksum, region, info.CRC)
+    if region.checksum and not any(array.tensors for array in arrays):
+        file.checksums[name] = region.checksum
     return Member(info, region, arrays)

@@ -106,7 +106,12 @@ class TorchReader:
         )
         raw = dtype.storage.newbyteorder(">") if self.big_endian else dtype.storage
         source = Strided(
-            region.store, region.start + offset * itemsize, shape, raw, tuple(s * itemsize for s in strides)
+            region.store,
+            region.start + offset * itemsize,
+            shape,
+            raw,
+            tuple(s * itemsize for s in strides),
+            region.checksum,
         )
         return source, View(self.folder + key, region, offset, shape, strides, None)
 

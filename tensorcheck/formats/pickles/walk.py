@@ -52,7 +52,7 @@ class Walk:
     def warn_if_nonfinite(self, node: Node, value: float) -> None:
         if not math.isfinite(value) and self._float_warnings < _MOST_FLOAT_WARNINGS:
             self._float_warnings += 1
-            self.file.warn("python-float", self.name_of(node), f"this Python number is {words.number(value)}")
+            self.file.warn("python-float", self.name_of(node), f"this Python number is {words.number(value)}", value)
 
     def run(self, name: str, root: Any) -> list[Tensor]:
         """Breadth first, so that what is reached in several ways gets its shortest name."""

@@ -44,12 +44,14 @@ def _read_archive(file: TensorFile, region: Region, options: ReadOptions, name: 
     def member(name: str) -> Region:
         if name not in members:
             raise ReadError(f"corrupt: the archive has no member {name}")
-        return archives.member_region(region, members[name])
+        return archives.member_region(region, members[name], crc_is_optional=True)
 
     big_endian = "byteorder" in members and member("byteorder").read(0, 3) == b"big"
     file.origin = Archive(members, big_endian)
     for stem in ("data", "constants"):  # TorchScript has constants too.
         if f"{stem}.pkl" in members:
             limits.check("the size of the pickle", members[f"{stem}.pkl"].file_size, limits.PICKLE_BYTES)
+            if checksum := member(f"{stem}.pkl").checksum:
+                file.checksums[f"{name}.{stem}.pkl".lstrip(".")] = checksum
             reader = TorchReader(member, big_endian, f"{stem}/")
             walk(file, options, name if stem == "data" else stem, machine.load(member(f"{stem}.pkl")).root, reader)

@@ -129,7 +129,10 @@ class Writer(writer.Writer):
         for name, old in self.file.origin.members.items():
             if name == ".format_version":  # It promises the exact layout of PyTorch's own zip writer.
                 continue
-            info, region = copy.copy(old), replaced.get(name) or archives.member_region(whole, old)
+            info, region = (
+                copy.copy(old),
+                replaced.get(name) or archives.member_region(whole, old, crc_is_optional=True),
+            )
             info.compress_type = ZIP_STORED
             yield info, self._retyped(region) if name == "data.pkl" else region
 

@@ -3,76 +3,94 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorcheck.checks.differences import Unpaired
 from tensorcheck.core import globs
-from tensorcheck.core.report import Problem, Report
-from tensorcheck.core.tensor import TensorFile
-from tensorcheck.jobs.inputs import Selected, Selection, report_selection
+from tensorcheck.core.inventory import Fate, Item, failed
+from tensorcheck.core.selection import Selected
+from tensorcheck.core.tensor import Tensor, TensorFile
+from tensorcheck.jobs.inputs import Inputs, unmatched_includes, unselected_note
+
+_NAMES_TRIED, _PREFIXES_TRIED = 2000, 4
 
 
 class Side(NamedTuple):
     label: str
-    files: Mapping[TensorFile, str]  # With their paths within the side.
+    inputs: Inputs
 
 
-def by_name(
-    a: Side, b: Side, selection: Selection, prefixes: Sequence[str], report: Report
-) -> list[dict[str, Selected]]:
+class Matched(NamedTuple):
+    a: dict[str, Selected]
+    b: dict[str, Selected]
+    inventory: list[Item]  # Of all but those.
+    notes: list[str]
+
+
+class _Named(NamedTuple):
+    name: str  # By which it is matched.
+    file: TensorFile
+    tensor: Tensor
+
+
+def by_name(a: Side, b: Side, prefixes: Sequence[str]) -> Matched:
+    selection, sides = a.inputs.selection, _common_names(a, b, prefixes)
+    spellings = [(each.name, spelling) for side in sides for each in side for spelling in (each.name, each.tensor.name)]
+    wanted = {name for name, spelling in spellings if selection.selects(spelling)}
+    wanted -= {name for name, spelling in spellings if globs.matches_any(spelling, selection.exclude)}
+    inventory = [*a.inputs.others(), *b.inputs.others()]
+    if not any(item.fate is Fate.FAILED for item in inventory):
+        inventory += unmatched_includes(selection, [spelling for _, spelling in spellings])
+    # A name that a folder has in several files is told apart by the file.
+    repeated = {name for side in sides for name, count in Counter(each.name for each in side).items() if count > 1}
+    has_folder = len(a.inputs.files) + len(b.inputs.files) > 2
+    matched = Matched({}, {}, inventory, unselected_note({name for name, _ in spellings}, len(wanted)))
+    for inputs, side, found in ((a.inputs, sides[0], matched.a), (b.inputs, sides[1], matched.b)):
+        for name, file, tensor in side:
+            key = f"{inputs.files[file].relative}:{name}" if name in repeated and has_folder else name
+            if name not in wanted:
+                inventory.append(Item(Fate.LEFT_OUT, file.path, tensor.name, "not selected"))
+            elif found.setdefault(key, Selected(file, tensor, [tensor], False)).tensor is not tensor:
+                inventory.append(failed(file.path, tensor.name, f"two tensors are both named {key}"))
+    return matched
+
+
+def _common_names(a: Side, b: Side, prefixes: Sequence[str]) -> tuple[list[_Named], list[_Named]]:
     def stripped(name: str) -> str:
         for prefix in prefixes:
             name = name.removeprefix(prefix)
         return name
 
-    sides = [[(stripped(t.name), file, t) for file in side.files for t in file.tensors] for side in (a, b)]
-    if len(sides[0]) == len(sides[1]) == 1:
-        sides[1] = [(sides[0][0][0], *sides[1][0][1:])]
-    elif [file.format for side in (a, b) for file in side.files] == ["npy", "npy"] and a.files and b.files:
-        first, second = (file.stem for side in (a, b) for file in side.files)  # Fields are named after their file.
-        own = re.compile(rf"^{re.escape(second)}(?=\.|$)")
-        sides[1] = [(first + name[len(second) :] if own.match(name) else name, file, t) for name, file, t in sides[1]]
-    everything = [spelling for listed in sides for name, _, tensor in listed for spelling in (name, tensor.name)]
-    # A name that a folder has in several files is told apart by the file.
-    repeated = {name for listed in sides for name, count in Counter(name for name, _, _ in listed).items() if count > 1}
-    excluded = {
-        name
-        for listed in sides
-        for name, _, t in listed
-        if any(globs.matches_any(n, selection.exclude) for n in (name, t.name))
-    }
-    wanted = {
-        name for listed in sides for name, _, t in listed if selection.selects(name) or selection.selects(t.name)
-    } - excluded
-    report_selection(everything, len({name for listed in sides for name, _, _ in listed} - wanted), selection, report)
-    named: list[dict[str, Selected]] = [{}, {}]
-    for side, listed, found in zip((a, b), sides, named, strict=True):
-        for name, file, tensor in (item for item in listed if item[0] in wanted):
-            key = f"{side.files[file]}:{name}" if name in repeated and len(a.files) + len(b.files) > 2 else name
-            if found.setdefault(key, Selected(file, tensor, [tensor], False)).tensor is not tensor:
-                report.errors.append(Problem(file.path, tensor.name, f"two tensors are both named {key}"))
-    return named
+    def named(side: Side) -> list[_Named]:
+        return [_Named(stripped(tensor.name), file, tensor) for file in side.inputs.files for tensor in file.tensors]
+
+    left, right, files = named(a), named(b), [*a.inputs.files, *b.inputs.files]
+    if len(left) == len(right) == 1:
+        return left, [right[0]._replace(name=left[0].name)]
+    if len(a.inputs.files) == 1 and [file.format for file in files] == ["npy", "npy"]:
+        own = re.compile(rf"^{re.escape(files[1].stem)}(?=\.|$)")  # Fields are named after their file.
+        return left, [each._replace(name=own.sub(lambda _: files[0].stem, each.name)) for each in right]
+    return left, right
 
 
-def prefix_advice(only_a: Sequence[str], only_b: Sequence[str]) -> list[str]:
+def prefix_advice(lone: Sequence[Unpaired]) -> list[str]:
     def splits(name: str) -> list[tuple[str, str]]:
-        cuts = [0, *(at + 1 for at, char in enumerate(name) if char in "./")][:4]
+        cuts = [0, *(at + 1 for at, char in enumerate(name) if char in "./")][:_PREFIXES_TRIED]
         return [(name[:cut], name[cut:]) for cut in cuts]
 
+    only_a = [each.name for each in lone if not each.is_reference][:_NAMES_TRIED]
+    only_b = [each.name for each in lone if each.is_reference][:_NAMES_TRIED]
     starts: dict[str, list[str]] = {}
-    for prefix, rest in (split for name in only_b[:2000] for split in splits(name)):
-        starts.setdefault(rest, []).append(prefix)
-    gains = Counter(
-        (mine, theirs) for name in only_a[:2000] for mine, rest in splits(name) for theirs in starts.get(rest, ())[:4]
-    )
-    if not gains:
+    for name in only_b:
+        for prefix, rest in splits(name):
+            starts.setdefault(rest, []).append(prefix)
+    gains: Counter[tuple[str, str]] = Counter()
+    for name in only_a:
+        for mine, rest in splits(name):
+            gains.update((mine, theirs) for theirs in starts.get(rest, ())[:_PREFIXES_TRIED])
+    best = max(gains, key=lambda pair: (gains[pair], -len("".join(pair))), default=None)
+    if best is None or 2 * gains[best] < min(len(only_a), len(only_b)):
         return []
-    best = max(gains, key=lambda pair: (gains[pair], -len("".join(pair))))
-    flags = " ".join(
-        f"--strip-prefix {shlex.quote(prefix)}" for prefix in sorted(best, key=len, reverse=True) if prefix
-    )
-    return (
-        [f"The names differ by a prefix. To match them, pass {flags}"]
-        if 2 * gains[best] >= min(len(only_a), len(only_b), 2000)
-        else []
-    )
+    flags = [f"--strip-prefix {shlex.quote(prefix)}" for prefix in sorted(best, key=len, reverse=True) if prefix]
+    return [f"The names differ by a prefix. To match them, pass {' '.join(flags)}"]

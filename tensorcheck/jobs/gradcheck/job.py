@@ -10,7 +10,8 @@ from tensorcheck.autodiff.ops.op import SAMPLE_INPUTS, Op
 from tensorcheck.core import words
 from tensorcheck.core.dtypes import DTYPES, Array, DType
 from tensorcheck.core.errors import UsageError
-from tensorcheck.core.report import Finding, Problem, Report
+from tensorcheck.core.inventory import Fate, Item, failed
+from tensorcheck.core.report import Finding, Report
 from tensorcheck.jobs.gradcheck.check import Options, check
 from tensorcheck.jobs.gradcheck.results import Check, Gradchecks, OpEntry
 from tensorcheck.jobs.gradcheck.subjects import ExpressionSubject
@@ -19,45 +20,37 @@ OP_DTYPES = [DTYPES[name] for name in ("float32", "float64", "complex64", "compl
 _COARSE_RESOLUTION = 0.1  # A pass that is coarser gets a note.
 
 
-def _report(body: Gradchecks) -> Report:
-    """A Report's body is plain dicts."""
-    fields = {"checks": [each._asdict() | {"worst": [entry._asdict() for entry in each.worst]} for each in body.checks]}
-    if body.ops is not None:
-        fields["ops"] = [op._asdict() for op in body.ops]
-    return Report("gradcheck", fields)
-
-
-def report_of(checks: Sequence[Check]) -> Report:
-    report = _report(Gradchecks(checks))
-    failed = any(result.verdict == "fail" for result in checks)
+def report_of(checks: Sequence[Check]) -> Report[Gradchecks]:
+    inventory, findings, notes = [], [], []
+    any_wrong = any(result.verdict == "fail" for result in checks)
     for result in checks:
         name = f"{result.name} ({result.dtype})" if len(checks) > 1 else result.name
         message = result.message or ""
         if result.verdict == "fail":
             cause = f". Likely cause: {result.cause}" if result.cause else ""
-            report.findings.append(Finding("gradient", "error", None, name, message + cause))
-        elif result.verdict == "inconclusive" and failed:
-            report.findings.append(Finding("inconclusive", "warning", None, name, message))
-        elif result.verdict == "inconclusive":
-            report.errors.append(Problem(None, name, f"inconclusive: {message}"))
+            findings.append(Finding("gradient", "error", None, name, message + cause, result))
+        elif result.verdict == "inconclusive" and any_wrong:
+            findings.append(Finding("inconclusive", "warning", None, name, message, result))
+        if result.verdict == "inconclusive" and not any_wrong:
+            inventory.append(failed(None, name, f"inconclusive: {message}"))
+        else:
+            inventory.append(Item(Fate.CHECKED, None, name))
         if result.verdict == "pass" and result.unresolved:
-            report.notes.append(f"In {name}, noise left {words.count(result.unresolved, 'element')} without a verdict")
+            notes.append(f"In {name}, noise left {words.count(result.unresolved, 'element')} without a verdict")
         if result.verdict == "pass" and result.resolution is not None and result.resolution > _COARSE_RESOLUTION:
-            report.notes.append(f"In {name}, an error in a few elements could hide in the noise. Float64 would show it")
+            notes.append(f"In {name}, an error in a few elements could hide in the noise. Float64 would show it")
         if result.kinks:
-            report.notes.append(f"Skipped in {name}, as they lie on a kink or a jump: {words.listing(result.kinks)}")
-    return report
+            notes.append(f"Skipped in {name}, as they lie on a kink or a jump: {words.listing(result.kinks)}")
+    return Report("gradcheck", Gradchecks(checks), inventory, findings, notes)
 
 
-def report_of_error(name: str, error: Exception) -> Report:
-    report = _report(Gradchecks(checks=[]))
-    report.errors.append(Problem(None, name, str(error)))
-    return report
+def report_of_error(name: str, error: Exception) -> Report[Gradchecks]:
+    return Report("gradcheck", Gradchecks(checks=[]), [failed(None, name, str(error))])
 
 
-def list_ops(names: Sequence[str]) -> Report:
+def list_ops(names: Sequence[str]) -> Report[Gradchecks]:
     ops = [OpEntry(name=op.name, example=op.sample, complex=op.complex) for op in _find_ops(names)]
-    return _report(Gradchecks(checks=[], ops=ops))
+    return Report("gradcheck", Gradchecks(checks=[], ops=ops))
 
 
 def _find_ops(names: Sequence[str]) -> list[Op]:
@@ -76,7 +69,7 @@ def sample_inputs(expression: Expression, dtype: DType, seed: int) -> dict[str, 
     return inputs
 
 
-def check_ops(names: Sequence[str], dtype: DType | None, options: Options) -> Report:
+def check_ops(names: Sequence[str], dtype: DType | None, options: Options) -> Report[Gradchecks]:
     checks = []
     for op in _find_ops(names):
         expression = Expression(op.sample)

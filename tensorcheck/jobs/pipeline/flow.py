@@ -1,9 +1,9 @@
-"""One tensor on its way through a pipeline: the changes made to it so far, and what is to be measured."""
+"""One tensor at one point of a pipeline. A flow never changes: a step makes a new one of it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -11,84 +11,67 @@ from tensorcheck.core import boxes
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import NumericsError
+from tensorcheck.core.selection import Selected
 from tensorcheck.core.source import Derived, Fetcher, Retiled, Source
 from tensorcheck.core.tensor import Tensor
-from tensorcheck.formats.common.sinks import Sink
-from tensorcheck.jobs.inputs import Selected
-from tensorcheck.jobs.measure import Measured, measure_block
-from tensorcheck.measure.plan import Job
+from tensorcheck.measure.probes import Measure, Measured
 from tensorcheck.numerics.decode import is_missing
-from tensorcheck.numerics.pattern import Marks
-from tensorcheck.numerics.stats import Stats
 
-T = TypeVar("T")
+Answer = TypeVar("Answer", covariant=True)
 
-Probe = Callable[[Array, Box], Any]  # Returns something with a `merge` method.
 Change = Callable[[Array, Box], tuple[Array, Sequence[Array | None]]]  # Also marks values, for each to be counted.
 
 
-class Results(list[Any]):
-    def merge(self, other: "Results") -> "Results":
-        return Results(mine.merge(theirs) for mine, theirs in zip(self, other, strict=True))
+@dataclass(frozen=True, eq=False)
+class Question(Generic[Answer]):
+    """A probe of a flow's values."""
+
+    flow: "Flow"
+    probe: Callable[[Array, Box], Answer]
+    empty: Answer  # For a tensor with no blocks.
 
 
-@dataclass
-class Reading(Generic[T]):
-    """A value that the next pass fills in. A tensor with no blocks keeps the first one."""
-
-    value: T
-
-
-class Stage(NamedTuple):
-    work: Probe | Change
-    changes: bool
-    reading: Reading[Any] | None  # None, once a pass has filled it.
-
-
+@dataclass(frozen=True, eq=False)
 class Flow:
-    def __init__(self, each: Selected) -> None:
-        self.each, self.tensor, self.path, self.name = each, each.tensor, each.file.path, each.tensor.name
-        self.dtype, self.missing = each.tensor.dtype, each.tensor.missing
-        self.stages: list[Stage] = []
-        self.tile: Shape | None = None  # Set by a change that needs blocks of one shape.
-        self.recipe: list[object] = []  # Equal for tensors whose values change by the same rule.
-        self.positional = False  # Whether a change depends on where a value is.
-        self.stands_for: Callable[[Array, tuple[int, ...]], Array] | None = None  # A sparse tensor's summed values.
-        self.dense_size: int | None = None
-        self.excused: set[str] = set()  # Kinds of NaN or Inf that a step was asked to make.
-        self._measured: Reading[Measured] | None = None
+    each: Selected
+    dtype: DType
+    missing: Array | None
+    changes: tuple[Change, ...] = ()
+    recipe: tuple[object, ...] = ()  # Equal for tensors whose values change by the same rule.
+    tile: Shape | None = None  # Set by a change that needs blocks of one shape.
+    positional: bool = False  # Whether a change depends on where a value is.
+    stands_for: Callable[[Array, tuple[int, ...]], Array] | None = None  # A sparse tensor's summed values.
+    dense_size: int | None = None
+
+    @staticmethod
+    def of(each: Selected) -> "Flow":
+        return Flow(each, each.tensor.dtype, each.tensor.missing)
 
     @property
-    def changes(self) -> list[Change]:
-        return [stage.work for stage in self.stages if stage.changes]
+    def tensor(self) -> Tensor:
+        """As it is stored."""
+        return self.each.tensor
 
     @property
-    def waiting(self) -> bool:
-        return any(stage.reading for stage in self.stages)
+    def name(self) -> str:
+        return self.each.tensor.name
 
-    def probe(self, work: Probe, empty: T) -> Reading[T]:
-        reading = Reading(empty)
-        self.stages.append(Stage(work, False, reading))
-        return reading
+    @property
+    def path(self) -> str:
+        return self.each.file.path
 
-    def measured(self) -> Reading[Measured]:
-        """The statistics after the changes so far. Steps that ask at the same point share them."""
-        if self._measured is None:
-            self._measured = self.probe(partial(measure_block, self.dtype, self.missing), Measured(Stats()))
-        return self._measured
+    @cached_property
+    def measurement(self) -> Question[Measured]:
+        """Steps that ask for it at the same point share it."""
+        return Question(self, Measure(self.dtype, self.missing), Measured())
 
-    def change(
-        self, rule: object, work: Change, dtype: DType | None = None, missing: Array | None = None
-    ) -> Reading[Sequence[Marks]]:
+    def changed(self, rule: object, change: Change, dtype: DType | None = None, missing: Array | None = None) -> "Flow":
         """`missing` has the fill values in the new type, if there is one."""
         if self.missing is not None:
-            kept = self.missing if missing is None else missing
-            work, self.missing = partial(_sparing_missing, work, self.missing, kept, self.name), kept
-        reading: Reading[Sequence[Marks]] = Reading((Marks(), Marks()))
-        self.recipe.append(rule)
-        self.stages.append(Stage(work, True, reading))
-        self.dtype, self._measured = dtype or self.dtype, None
-        return reading
+            missing = self.missing if missing is None else missing
+            change = partial(_sparing_missing, change, self.missing, missing, self.name)
+        changes, recipe = (*self.changes, change), (*self.recipe, rule)
+        return replace(self, dtype=dtype or self.dtype, missing=missing, changes=changes, recipe=recipe)
 
     def source(self, name: Tensor | None = None, wish: Shape | None = None) -> Source:
         """The stored values, in blocks that suit the changes, or else both the file and a writer's `wish`."""
@@ -100,38 +83,17 @@ class Flow:
 
     def snapshot(self) -> Tensor:
         """The tensor as it is after the changes so far."""
-        changed = Changed(self.source(), self.changes)
-        return Tensor(self.name, self.dtype, changed, nan_is_fill=self.tensor.nan_is_fill)
-
-    def job(self, sink: Sink | None = None) -> Job:
-        stages = [(stage.work, stage.changes, stage.reading is not None) for stage in self.stages]
-        return Job(
-            self.source(wish=sink.tile if sink else None), partial(_run_stages, stages, sink), self.tensor.nbytes
+        if not self.changes:
+            return self.tensor
+        gaps = self.tensor.gaps
+        return replace(
+            self.tensor,
+            dtype=self.dtype,
+            source=_Changed(self.source(), self.changes),
+            missing=self.missing,
+            gaps=None if gaps and gaps.are_values else gaps,
+            stored_as=None,
         )
-
-    def receive(self, results: Results | None) -> None:
-        readings = [stage.reading for stage in self.stages if stage.reading]
-        for reading, result in zip(readings, results or (), strict=False):
-            reading.value = result
-        self.stages = [stage._replace(reading=None) for stage in self.stages if stage.changes]
-
-
-def _run_stages(stages: list[tuple[Any, bool, bool]], sink: Sink | None, block: Array, box: Box) -> Results:
-    results = Results()
-    for work, changes, wanted in stages:
-        if changes:
-            block, masks = work(block, box)
-            if wanted:
-                results.append(Results(Marks.of(mask, box) for mask in masks))
-        else:
-            results.append(work(block, box))
-    if sink:
-        sink.write(box, block)
-    return results
-
-
-def copy_job(source: Source, changes: Sequence[Change], sink: Sink, nbytes: int) -> Job:
-    return Job(source, partial(_run_stages, [(change, True, False) for change in changes], sink), nbytes)
 
 
 def without_missing(block: Array, missing: Array | None) -> Array:
@@ -150,7 +112,7 @@ def _sparing_missing(
     return result, [None if mask is None else mask & present for mask in masks]
 
 
-class Changed(Derived):
+class _Changed(Derived):
     def __init__(self, inner: Source, changes: Sequence[Change]) -> None:
         super().__init__(inner)
         self.changes = changes

@@ -1,13 +1,17 @@
 """Tensors under one bound: measures their norms, as they are or as a scale would store them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import Array, DType
+from tensorcheck.core.selection import Selected
 from tensorcheck.core.wide import Norm
-from tensorcheck.jobs.pipeline.flow import Flow, Reading, without_missing
+from tensorcheck.jobs.pipeline.flow import Flow, Question, without_missing
+from tensorcheck.jobs.pipeline.readings import Readings
+from tensorcheck.measure.probes import Measured
 from tensorcheck.numerics.clip import Scale, rescale
 from tensorcheck.numerics.decode import decode
 from tensorcheck.numerics.norms import Fit, Norms, slice_norms
@@ -16,7 +20,7 @@ from tensorcheck.numerics.stats import measure
 Axes = tuple[int, ...]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Gauge:
     """Measures the norms of a block, or those that it would have after scaling."""
 
@@ -37,36 +41,36 @@ class Gauge:
         return Norm(norms.squares.item(), norms.exponent.item()) if self.axes is None else norms
 
 
+@dataclass(frozen=True, eq=False)
 class Group:
     """Tensors that are under one norm, or one tensor with a norm for each slice."""
 
-    fit: Fit
+    flows: Sequence[Flow]
+    bound: Array
+    axes: Axes | None = None
+    scale: Scale | None = None  # With one, the norms are those that it would store.
 
-    def __init__(self, flows: Sequence[Flow], bound: Array, axes: Axes | None = None) -> None:
-        self.flows, self.bound, self.axes = flows, bound, axes
-        self.readings: list[Reading[Any]] = []
+    @cached_property
+    def questions(self) -> list[Question[Any]]:
+        return [self._question(flow) for flow in self.flows]
 
-    def ask(self, scale: Scale | None = None) -> None:
-        """The norms can be read after the next pass."""
-        self.readings = [
-            flow.measured()
-            if not (scale or flow.stands_for or self.axes is not None)
-            else flow.probe(Gauge(flow.dtype, flow.missing, self.axes, flow.stands_for, scale), Norm())
-            for flow in self.flows
-        ]
+    def _question(self, flow: Flow) -> Question[Any]:
+        if self.scale or flow.stands_for or self.axes is not None:
+            return Question(flow, Gauge(flow.dtype, flow.missing, self.axes, flow.stands_for, self.scale), Norm())
+        return flow.measurement
 
-    @property
-    def parts(self) -> list[Any]:
-        return [
-            reading.value.stats.norm if hasattr(reading.value, "stats") else reading.value for reading in self.readings
-        ]
+    def norms(self, readings: Readings) -> Norms:
+        answers = [readings[question] for question in self.questions]
+        if isinstance(answers[0], Norms):
+            return answers[0]
+        return Norms.of(Norm.over(each.stats if isinstance(each, Measured) else each for each in answers))
 
-    @property
-    def norms(self) -> Norms:
-        first, *_ = parts = self.parts
-        return first if isinstance(first, Norms) else Norms.of(Norm.over(parts))
-
-    def begin_fit(self) -> None:
-        size = sum(flow.tensor.size for flow in self.flows) // self.norms.squares.size
+    def fit(self, readings: Readings) -> Fit:
+        norms = self.norms(readings)
+        size = sum(flow.tensor.size for flow in self.flows) // norms.squares.size
         summed = any(flow.stands_for for flow in self.flows)  # Its parts may cancel, which no margin covers.
-        self.fit = Fit(self.norms, self.bound, {flow.dtype for flow in self.flows}, size, measure=summed)
+        return Fit(norms, self.bound, {flow.dtype for flow in self.flows}, size, measure=summed)
+
+    def moved_to(self, flows: Mapping[Selected, Flow]) -> "Group":
+        """The same tensors, at another point of the pipeline."""
+        return replace(self, flows=[flows[flow.each] for flow in self.flows])

@@ -1,21 +1,26 @@
 """Runs a pipeline over files: plans its steps, makes the last pass, and writes only if all is well."""
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-from tensorcheck.core import boxes, globs
-from tensorcheck.core.errors import NumericsError, WriteError
-from tensorcheck.core.report import Entry, Problem, Report
-from tensorcheck.core.source import Retiled
+from tensorcheck.checks.table import conclude, judge
+from tensorcheck.checks.values import Examined
+from tensorcheck.core import globs
+from tensorcheck.core.errors import NumericsError, ReadError, WriteError
+from tensorcheck.core.inventory import Fate, Item, failed
+from tensorcheck.core.report import Finding, Report
+from tensorcheck.core.selection import Selected, Selection
 from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.formats.common.sinks import Sink
-from tensorcheck.jobs import listing, nonfinite
-from tensorcheck.jobs.inputs import Selected, Selection, check_unchanged, open_paths, select
-from tensorcheck.jobs.measure import entry_of, locate_nonfinite, verify_checksums
-from tensorcheck.jobs.pipeline.flow import Flow, copy_job
-from tensorcheck.jobs.pipeline.outputs import Destination, Outputs
-from tensorcheck.jobs.pipeline.run import Run, Settings, Step, Stopped
-from tensorcheck.measure.engine import Engine, Failure
+from tensorcheck.jobs import listing
+from tensorcheck.jobs.inputs import Inputs, open_paths, unselected_note
+from tensorcheck.jobs.pipeline.destination import Destination, places_for
+from tensorcheck.jobs.pipeline.flow import Flow, Question
+from tensorcheck.jobs.pipeline.outputs import Outputs, Refused
+from tensorcheck.jobs.pipeline.readings import Unreadable
+from tensorcheck.jobs.pipeline.results import Pipelined, Titled
+from tensorcheck.jobs.pipeline.schedule import Pipeline, Stopped
+from tensorcheck.jobs.pipeline.step import Outcome, Settings, Step
+from tensorcheck.measure.engine import Engine
 from tensorcheck.storage.stores import open_handles
 
 
@@ -27,120 +32,110 @@ def run_pipeline(
     destination: Destination,
     settings: Settings,
     engine: Engine,
-) -> Report:
-    report = Report(command, {"steps": [], "dry_run": not destination.writes, "written": []})
-    with open_handles(), contextlib.suppress(Stopped):
-        if destination.writes and (local := engine.local()) is not engine:
-            engine = local
-            report.notes.append("Writes are not distributed: this ran on this machine, without the cluster")
-        opened = open_paths(paths, selection, engine, report)
-        selected = _without_excluded_ties(select(opened.files, selection, report), selection, report)
-        report.errors += [each.problem(failure.message) for each, failure in verify_checksums(selected, engine).items()]
-        if report.errors:
-            raise Stopped
-        outputs = Outputs(destination, paths, opened, report)
-        run = Run([Flow(each) for each in selected], settings, engine, report)
+) -> Report[Pipelined]:
+    notes = []
+    if destination.writes and (local := engine.local()) is not engine:
+        engine = local
+        notes.append("Writes are not distributed: this ran on this machine, without the cluster")
+    with open_handles():
+        run = _Run(open_paths(paths, selection, engine), steps, settings, engine)
+        run.attempt(destination, paths)
+    return run.report(command, notes)
+
+
+class _Run:
+    """What is known so far, for a report on a pipeline that may stop at any point."""
+
+    def __init__(self, inputs: Inputs, steps: Sequence[Step], settings: Settings, engine: Engine) -> None:
+        self.inputs, self.steps, self.settings, self.engine = inputs, steps, settings, engine
+        self.selected = inputs.selected()
+        self.tied = _tied_to_excluded(self.selected, inputs)
+        self.pipeline = Pipeline([Flow.of(each) for each in self.selected if each not in self.tied], settings, engine)
+        self.errors: list[Item] = inputs.refusals(self.selected)
+        self.failures: dict[Tensor, str] = {}
+        self.outputs: Outputs | None = None
+        self.examined: list[Examined] | None = None
+        self.written: list[str] = []
+
+    def attempt(self, destination: Destination, paths: Sequence[str]) -> None:
+        if self.selected and not self.pipeline.flows:
+            self.errors.append(
+                failed(None, None, "nothing to change: every tensor is excluded, or tied to one that is")
+            )
+        if self.errors or any(item.fate is Fate.FAILED for item in self.inputs.others()):
+            return
+        places = places_for(destination, paths, self.inputs)
         try:
-            plan_steps(run, steps)
-            _plan_last_checks(run, opened.files)
-            _last_pass(run, outputs, opened.files)
+            self.pipeline.plan(self.steps)
+            self.outputs = Outputs(destination, places, self.inputs, self.pipeline.flows)
+            with self.outputs.staging():
+                self._last_pass(self.outputs)
+                self.errors += self.inputs.audit(self.engine)
+                if destination.writes and self.report("").ok:
+                    self.written = self.outputs.commit()
+        except Stopped:
+            self.errors += self.inputs.audit(self.engine)
+        except Unreadable as error:
+            self.failures.update(error.failures)
+        except Refused as error:
+            self.errors += [failed(file.path, None, reason) for file, reason in error.reasons.items()]
+        except (ReadError, WriteError) as error:
+            self.errors.append(failed(None, None, str(error)))
         except NumericsError as error:
-            run.find("fill", "error", None, str(error))
-        except WriteError as error:
-            report.errors.append(Problem(None, None, str(error)))
-    if destination.writes and not report.body["written"]:
-        report.findings[:] = [
-            f._replace(message=f"{f.message}; nothing was written") if f.severity == "error" else f
-            for f in report.findings
+            self.pipeline.findings.append(Finding("fill", "error", None, None, str(error)))
+
+    def _last_pass(self, outputs: Outputs) -> None:
+        pipeline, readings = self.pipeline, self.pipeline.readings
+        pipeline.findings += outputs.warnings
+        measurements = [flow.measurement for flow in pipeline.flows]
+        asked: dict[TensorFile, list[Question[Any]]] = {file: [] for file in outputs.flows}
+        for question in (*pipeline.questions, *measurements):
+            asked[question.flow.each.file].append(question)
+        for file, flows in outputs.flows.items():
+            with outputs.sinks(file) as sinks:
+                if sinks:
+                    readings.write(flows, sinks, asked[file], f"Writing {file.path}")
+        pipeline.settle(measurements)
+        self.examined = list(map(self._noting_left_alone, pipeline.flows, readings.examined(pipeline.flows)))
+        excused = {each for outcome in pipeline.outcomes.values() for each in outcome.excused}
+        bad = [seen.forbidden for seen in self.examined if seen.forbidden and seen.each not in excused]
+        results = [*self.examined, *(each._replace(occasion="result") for each in bad)]
+        pipeline.add_findings(judge(results, self.settings.policy))
+
+    def _noting_left_alone(self, flow: Flow, seen: Examined) -> Examined:
+        reasons = (step.reason_to_leave(flow, self.settings) for step in self.steps)
+        if flow.changes or not (reason := next(filter(None, reasons), None)):
+            return seen
+        return seen._replace(entries=[entry._replace(left_alone=reason) for entry in seen.entries])
+
+    def report(self, command: str, notes: Sequence[str] = ()) -> Report[Pipelined]:
+        inputs, pipeline = self.inputs, self.pipeline
+        outcomes = [pipeline.outcomes.get(step, Outcome()) for step in self.steps]
+        results = [outcome.result or Titled(step.title) for step, outcome in zip(self.steps, outcomes, strict=True)]
+        body = Pipelined(results, dry_run=not self.settings.writes, written=self.written)
+        if self.examined is not None:
+            body = body._replace(
+                totals=listing.totals(self.examined), files=listing.file_entries(inputs.files, self.examined)
+            )
+        excuse = "the pipeline stopped before it" if self.examined is None else "tied to an excluded name"
+        inventory = inputs.inventory(pipeline.readings.visited, self.failures, excuse) + self.errors
+        notes = [
+            *notes,
+            *inputs.notes,
+            *unselected_note(inputs.names, sum(len(each.names) for each in self.selected)),
+            *(f"{each.tensor.name} is left out, as it is tied to an excluded name" for each in self.tied),
+            *(note for outcome in outcomes for note in outcome.notes),
+            *(self.outputs.notes if self.outputs else ()),
         ]
-    return report
+        return conclude(command, body, inventory, inputs.findings + pipeline.findings, notes, self.settings.policy)
 
 
-def _without_excluded_ties(selected: list[Selected], selection: Selection, report: Report) -> list[Selected]:
+def _tied_to_excluded(selected: Sequence[Selected], inputs: Inputs) -> dict[Selected, None]:
     """Changing one name of a tied tensor would change the others."""
     excluded = {
         (file, tensor.tie)
-        for file in {each.file for each in selected}
+        for file in inputs.files
         for tensor in file.tensors
-        if tensor.tie and globs.matches_any(tensor.name, selection.exclude)
+        if tensor.tie and globs.matches_any(tensor.name, inputs.selection.exclude)
     }
-    kept = [each for each in selected if (each.file, each.tensor.tie) not in excluded]
-    report.notes += [
-        f"{each.tensor.name} is left out, as it is tied to an excluded name"
-        for each in selected
-        if (each.file, each.tensor.tie) in excluded
-    ]
-    if selected and not kept:
-        report.errors.append(Problem(None, None, "nothing to change: every tensor is excluded, or tied to one that is"))
-    return kept
-
-
-def plan_steps(run: Run, steps: Sequence[Step]) -> None:
-    for number, step in enumerate(steps, 1):
-        step.number = number if run.report.command == "run" else 0
-        entry: Entry = {"step": step.title}
-        run.report.body["steps"].append(entry)
-        step.plan(run, entry)
-        if run.settings.check_each:
-            run.forbid_nonfinite(run.flows, f"after {step} it holds {{}}", run.allowed)
-
-
-def _plan_last_checks(run: Run, files: Sequence[TensorFile]) -> None:
-    for watch in run.at_end:
-        watch()
-    measured = {flow: flow.measured() for flow in run.flows}
-
-    def describe() -> None:
-        entries = {}
-        for flow, reading in measured.items():
-            entries[flow.tensor] = entry = entry_of(flow.tensor, flow.dtype, reading.value.stats)
-            if kinds := nonfinite.present(reading.value.stats):
-                entry["first_nonfinite"] = list(locate_nonfinite(flow.snapshot(), reading.value, kinds).first)
-            if flow in run.left_alone and not flow.changes:
-                entry["left_alone"] = run.left_alone[flow]
-            if accepted := nonfinite.counted(reading.value.stats, run.allowed(flow)):
-                entry["allowed"] = accepted
-            listing.add_other_names(flow.each, entries)
-            if unwritten := nonfinite.unwritten_finding(
-                flow.each, run.allowed(flow), allow_fill=run.settings.allow_fill
-            ):
-                run.report.findings.append(unwritten)
-        totals = listing.totals({flow.each: reading.value.stats for flow, reading in measured.items()}, entries)
-        totals["bytes"] = sum(flow.dtype.bytes_for(flow.tensor.size) for flow in run.flows)
-        run.report.body.update(totals=totals, files=listing.file_entries(files, entries))
-
-    run.then(describe)
-    wording = "the result still holds {}, from the input"
-    run.forbid_nonfinite(run.flows, wording, lambda flow: run.allowed(flow) | flow.excused)
-
-
-def _last_pass(run: Run, outputs: Outputs, files: Sequence[TensorFile]) -> None:
-    flows: dict[TensorFile, list[Flow]] = {file: [] for file in files}
-    for flow in run.flows:
-        flows[flow.each.file].append(flow)
-    outputs.prepare(flows)
-    with outputs.staging():
-        for file in files:
-            with outputs.sinks(file) as sinks:
-                if sinks:
-                    write_pass(run, flows[file], sinks, f"Writing {file.path}")
-        run.settle("Checking")
-        check_unchanged(files, run.report)
-        run.stop_if_failed()
-        outputs.commit()
-
-
-def write_pass(run: Run, flows: Sequence[Flow], sinks: Mapping[Tensor, Sink], label: str) -> None:
-    """Changes, measures and writes each block at one go. Sinks of tensors that no flow carries get copies."""
-    own = {flow.tensor for flow in flows}
-    by_tie = {flow.tensor.tie: flow for flow in flows if flow.tensor.tie}
-    jobs = [flow.job(sinks.get(flow.tensor)) for flow in flows]
-    copied = [tensor for tensor in sinks if tensor not in own]
-    for tensor in copied:
-        sink, flow = sinks[tensor], by_tie.get(tensor.tie)
-        tile = boxes.common_tile(tensor.source.tile, sink.tile or tensor.source.tile)
-        source = flow.source(tensor, sink.tile) if flow else Retiled(tensor.source, tile)
-        jobs.append(copy_job(source, flow.changes if flow else (), sink, tensor.nbytes))
-    for tensor, result in zip(copied, run.execute(flows, jobs, label), strict=True):
-        if isinstance(result, Failure):
-            raise WriteError(f"{tensor.name} cannot be copied: {result.message}")
+    return dict.fromkeys(each for each in selected if (each.file, each.tensor.tie) in excluded)

@@ -1,187 +1,148 @@
 """Answers "my run went NaN: when, where, and which checkpoint is safe?"."""
 
+import math
 import re
-import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tensorcheck.core import words
-from tensorcheck.core.report import Entry, Finding, Report
-from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.jobs.inputs import Selection, open_paths
-from tensorcheck.jobs.policy import Policy
-from tensorcheck.jobs.scan import scan_files
-from tensorcheck.jobs.timeline.jumps import Series, jump_ratio, kind_of, where_above
+from tensorcheck.checks.policy import Policy
+from tensorcheck.checks.runs import Jump, Size
+from tensorcheck.checks.table import conclude, judge
+from tensorcheck.checks.values import Examined
+from tensorcheck.core.inventory import Fate, Item
+from tensorcheck.core.report import Finding, Report
+from tensorcheck.core.selection import Selection
+from tensorcheck.jobs.inputs import Inputs, open_paths
+from tensorcheck.jobs.scan import Scan, Scanned, scan
+from tensorcheck.jobs.timeline.jumps import STANDS_OUT, Series, typical_sizes
 from tensorcheck.jobs.timeline.order import checkpoints, step_of
+from tensorcheck.jobs.timeline.results import Checkpoint, Status, Timeline, Turns
 from tensorcheck.jobs.timeline.slots import owners
 from tensorcheck.measure.engine import Engine, Failure
+from tensorcheck.measure.locate import locate_above
 from tensorcheck.storage.stores import open_handles
 
 _JUMPS_LOCATED = 3
 
 
-def timeline(paths: Sequence[str], selection: Selection, policy: Policy, engine: Engine) -> Report:
-    report = Report("timeline")
-    run = _Run(report, engine)
-    for parts in checkpoints(paths, selection.exclude_files, report):
+def timeline(paths: Sequence[str], selection: Selection, policy: Policy, engine: Engine) -> Report[Timeline]:
+    order = checkpoints(paths, selection.exclude_files)
+    run, notes = _Run(policy, engine), dict.fromkeys(order.notes)
+    for parts in order.checkpoints:
         with open_handles():
-            scan = Report("scan")
-            opened = open_paths(parts, selection, engine, scan)
-            scan_files(opened.files, selection, policy, engine, scan)
-            run.add(
-                parts[0],
-                dict(zip(opened.files, (located.relative for located in opened.inputs.files), strict=True)),
-                scan,
-            )
-    report.body = run.summary()
-    return report
+            inputs = open_paths(parts, selection, engine)
+            scanned = scan(inputs, policy, engine)
+            run.add(parts[0], inputs, scanned)
+        unremarkable = set(inputs.empty_files)  # Every checkpoint has its scheduler.pt.
+        notes |= dict.fromkeys(note for note in scanned.report.notes if note not in unremarkable)
+    series = [each.entry(len(run.checkpoints)) for each in run.series.values()]
+    body = Timeline(run.turns, run.checkpoints, series)
+    return conclude("timeline", body, order.inventory + run.inventory, run.findings, list(notes), policy)
 
 
 class _Run:
-    def __init__(self, report: Report, engine: Engine) -> None:
-        self.report, self.engine = report, engine
+    def __init__(self, policy: Policy, engine: Engine) -> None:
+        self.policy, self.engine = policy, engine
         self.series: dict[str, Series] = {}
-        self.checkpoints: list[Entry] = []
-        self.last_clean: str | None = None
-        self.first_warning: Finding | None = None
-        self.first_nonfinite: Finding | None = None
-        self.odd_numbers: set[str | None] = set()
+        self.checkpoints: list[Checkpoint] = []
+        self.turns = Turns(None, None, None)
+        self.inventory: list[Item] = []
+        self.findings: list[Finding] = []
+        self._odd_numbers: set[str | None] = set()
 
-    def add(self, path: str, files: Mapping[TensorFile, str], scan: Report) -> None:
-        self.report.errors += [error._replace(file=error.file or path) for error in scan.errors]
-        self.report.notes += [
-            note for note in scan.notes if note not in self.report.notes and "holds no tensors" not in note
+    def add(self, path: str, inputs: Inputs, scanned: Scanned) -> None:
+        report = scanned.report
+        # A long run has too many tensors to list: the checkpoint stands for those that were checked.
+        self.inventory += [
+            item._replace(file=item.file or path)
+            for item in report.inventory
+            if item.fate in (Fate.FAILED, Fate.NOT_READ)
         ]
-        failures = {(f.file, f.tensor): f for f in scan.findings if f.severity == "error"}
-        typical, slots, new, jumps, spread = self._typical_sizes(), owners(list(files)), [], [], 0
-        for key, file, tensor, entry in _followed(files, scan, step_of(path)):
-            series = self.series.setdefault(key, Series(tensor.role))
-            series.owner = series.owner or slots.get(tensor.name)
-            failure = failures.get((file.path, tensor.name))
-            if failure and not any(bad for _, _, bad in series.figures.values()):
-                new.append(failure._replace(message=failure.message + _belonging(series)))
-            now = float(entry["absmax"] or 0), float(entry["l2"])
-            if not failure and (ratio := jump_ratio(key, series, now, typical)):
-                jumps.append((ratio, file, tensor, series, series.peak, now))
-            spread += bool(failure)
-            bad = max(entry["nan"] + entry["posinf"] + entry["neginf"], 1) if failure else 0
-            series.figures[len(self.checkpoints)] = (*now, bad)
-            series.peak, series.nonzero = (
-                (max(series.peak[0], now[0]), max(series.peak[1], now[1])),
-                series.nonzero + bool(now[0]),
-            )
-        jumps.sort(key=lambda jump: -jump[0])
-        signs = [self._describe_jump(*jump, closely=rank < _JUMPS_LOCATED) for rank, jump in enumerate(jumps)]
-        numbers = self._new_odd_numbers(scan)
-        if not self.first_nonfinite:
-            self.report.findings += signs
-            self.first_warning = self.first_warning or next(iter(signs + numbers), None)
-        self.report.findings += (
-            new + numbers + [f for f in scan.findings if f.severity == "warning" and f.rule != "python-float"]
-        )
-        self.first_nonfinite = self.first_nonfinite or next(iter(new), None)
-        if not (self.first_warning or self.first_nonfinite or scan.errors):
-            self.last_clean = path
-        status = (
-            "unreadable"
-            if scan.errors
-            else "nonfinite"
-            if spread
-            else "warning"
-            if signs or numbers or self.first_warning
-            else "clean"
-        )
-        totals = scan.body["totals"]
+        if not report.errors:
+            self.inventory.append(Item(Fate.CHECKED, path, None))
+        new, signs, spread = self._follow(path, inputs, scanned)
+        numbers = self._new_odd_numbers(report)
+        last_clean, first_warning, first_nonfinite = self.turns
+        if not first_nonfinite:
+            self.findings += signs
+            first_warning = first_warning or next(iter(signs + numbers), None)
+        warnings = [each for each in report.findings if each.severity == "warning"]
+        self.findings += new + numbers + [each for each in warnings if each.rule not in ("python-float", "not-checked")]
+        first_nonfinite = first_nonfinite or next(iter(new), None)
+        if not (first_warning or first_nonfinite or report.errors):
+            last_clean = path
+        self.turns = Turns(last_clean, first_warning, first_nonfinite)
+
+        status: Status = "warning" if signs or numbers or first_warning else "clean"
+        if report.errors:
+            status = "unreadable"
+        elif spread:
+            status = "nonfinite"
+        totals = report.body.totals
+        inf = totals.posinf + totals.neginf
         self.checkpoints.append(
-            {
-                "path": path,
-                "step": step_of(path),
-                "status": status,
-                "tensors": totals["tensors"],
-                "nonfinite_tensors": spread,
-            }
-            | {"nan": totals["nan"], "inf": totals["posinf"] + totals["neginf"], "global_norm": totals["global_norm"]}
+            Checkpoint(path, step_of(path), status, totals.tensors, spread, totals.nan, inf, totals.global_norm)
         )
 
-    def _typical_sizes(self) -> dict[str, float]:
-        sizes: dict[str, list[float]] = {}
-        for key, series in self.series.items():
-            sizes.setdefault(kind_of(key, series.role), []).append(series.peak[0])
-        return {kind: statistics.median_high(each) for kind, each in sizes.items()}
+    def _follow(self, path: str, inputs: Inputs, scanned: Scanned) -> tuple[list[Finding], list[Finding], int]:
+        """The tensors that have just gone bad, those that have jumped, and how many are bad in all."""
+        failures = {(finding.file, finding.tensor): finding for finding in scanned.report.failures}
+        position, typical, slots = (
+            len(self.checkpoints),
+            typical_sizes(self.series.values()),
+            owners(list(inputs.files)),
+        )
+        new, jumps, spread = [], [], 0
+        for key, seen in _followed(inputs, scanned, step_of(path)):
+            series = self.series.setdefault(key, Series(key, seen.tensor.role))
+            series.owner = series.owner or slots.get(seen.tensor.name)
+            jump = Jump(seen.each, series.peak, Size(float(seen.stats.absmax), float(seen.stats.norm.value)))
+            if failure := failures.get((seen.each.file.path, seen.tensor.name)):
+                if not series.bad:
+                    new.append(_with_owner(failure, series))
+                series.bad[position] = max(seen.stats.nonfinite, 1)
+                spread += 1
+            elif series.is_sign(jump, typical):
+                series.jumped = True
+                jumps.append((jump, series))
+            series.record(position, jump.now)
+        signs = []
+        for rank, (jump, series) in enumerate(sorted(jumps, key=lambda pair: -pair[0].ratio)):
+            found = judge([self._located(jump) if rank < _JUMPS_LOCATED else jump], self.policy)
+            signs += [_with_owner(finding, series) for finding in found]
+        return new, signs, spread
 
-    def _new_odd_numbers(self, scan: Report) -> list[Finding]:
+    def _located(self, jump: Jump) -> Jump:
+        if jump.in_norm or jump.each.tensor.size == 1:
+            return jump
+        (where,) = self.engine.attempt([partial(locate_above, jump.each.tensor, STANDS_OUT * jump.before.absmax)])
+        return jump if isinstance(where, Failure) else jump._replace(where=where)
+
+    def _new_odd_numbers(self, report: Report[Scan]) -> list[Finding]:
         """Python numbers that have gone NaN or Inf. `best = inf` in the first checkpoint is only a start."""
-        odd = [f for f in scan.findings if f.rule == "python-float" and f.tensor not in self.odd_numbers]
-        self.odd_numbers.update(finding.tensor for finding in odd)
-        return [finding for finding in odd if self.checkpoints or finding.message.endswith("NaN")]
-
-    def _describe_jump(
-        self,
-        ratio: float,
-        file: TensorFile,
-        tensor: Tensor,
-        series: Series,
-        before: tuple[float, float],
-        now: tuple[float, float],
-        *,
-        closely: bool,
-    ) -> Finding:
-        series.flagged = True
-        at = int(now[1] * before[0] > 10 * now[0] * before[1])  # The norm, if that is what moved.
-        message = (
-            f"{('absmax', 'the norm')[at]} jumped from {words.number(before[at], 2)} to {words.number(now[at], 2)}"
-        )
-        if closely and not at and tensor.size > 1:
-            (where,) = self.engine.attempt([partial(where_above, tensor, 10 * before[0])])
-            message += "" if isinstance(where, Failure) else f", {where}"
-        return Finding("jump", "warning", file.path, tensor.name, message + _belonging(series))
-
-    def summary(self) -> Entry:
-        def column(series: Series, at: int) -> list[float | None]:
-            return [series.figures[n][at] if n in series.figures else None for n in range(len(self.checkpoints))]
-
-        firsts = {"first_warning": self.first_warning, "first_nonfinite": self.first_nonfinite}
-        return {
-            "timeline": {
-                "last_clean": self.last_clean,
-                **{key: found and found._asdict() for key, found in firsts.items()},
-            },
-            "checkpoints": self.checkpoints,
-            "series": [
-                {"name": key, "role": series.role, "jumped": series.flagged}
-                | {
-                    "parameter": series.owner and series.owner.parameter,
-                    "inferred": bool(series.owner and series.owner.inferred),
-                }
-                | {"absmax": column(series, 0), "l2": column(series, 1), "nonfinite": column(series, 2)}
-                for key, series in self.series.items()
-            ],
-        }
+        odd = [each for each in report.findings if each.rule == "python-float" and each.tensor not in self._odd_numbers]
+        self._odd_numbers.update(finding.tensor for finding in odd)
+        return [each for each in odd if self.checkpoints or each.data not in (math.inf, -math.inf)]
 
 
-def _followed(
-    files: Mapping[TensorFile, str], scan: Report, step: int | None
-) -> list[tuple[str, TensorFile, Tensor, Entry]]:
+def _followed(inputs: Inputs, scanned: Scanned, step: int | None) -> Iterator[tuple[str, Examined]]:
     """The float tensors, each under a key that is the same in every checkpoint."""
-    counts = Counter(tensor.name for file in files for tensor in file.tensors)
-    followed = []
-    for (file, relative), listed in zip(files.items(), scan.body["files"], strict=True):
-        label = re.sub(rf"(?<!\d)0*{step}(?!\d)", "*", relative)
-        tensors = {tensor.name: tensor for tensor in file.tensors}
-        for entry in listed["tensors"]:
-            if (tensor := tensors[entry["name"]]).dtype.inexact and "same_as" not in entry:
-                named_after_file = len(counts) == 1 and relative.startswith(f"{tensor.name}.")
-                key = (
-                    "tensor"
-                    if named_after_file
-                    else f"{label}:{tensor.name}"
-                    if counts[tensor.name] > 1
-                    else tensor.name
-                )
-                followed.append((key, file, tensor, entry))
-    return followed
+    counts = Counter(inputs.names)
+    for seen in scanned.examined.values():
+        name, relative = seen.tensor.name, inputs.files[seen.each.file].relative
+        if not seen.tensor.dtype.inexact:
+            continue
+        if len(counts) == 1 and relative.startswith(f"{name}."):  # It is named after its file.
+            yield "tensor", seen
+        elif counts[name] > 1:
+            yield re.sub(rf"(?<!\d)0*{step}(?!\d)", "*", relative) + f":{name}", seen
+        else:
+            yield name, seen
 
 
-def _belonging(series: Series) -> str:
-    return f" (the state of {series.owner.parameter}{', inferred' * series.owner.inferred})" if series.owner else ""
+def _with_owner(finding: Finding, series: Series) -> Finding:
+    if not series.owner:
+        return finding
+    owner = f"{series.owner.parameter}, inferred" if series.owner.inferred else series.owner.parameter
+    return finding._replace(message=f"{finding.message} (the state of {owner})")

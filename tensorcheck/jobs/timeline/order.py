@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tensorcheck.core import words
-from tensorcheck.core.report import Report
+from tensorcheck.core.inventory import Fate, Item
 from tensorcheck.formats.discover import discover, inside, natural_key
 
 _LAST = re.compile(r"last|latest|final", re.IGNORECASE)
@@ -24,27 +25,36 @@ def step_of(path: str) -> int | None:
     return int(numbers[-1]) if numbers else None
 
 
-def checkpoints(paths: Sequence[str], exclude_files: Sequence[str], report: Report) -> list[list[str]]:
-    """Each checkpoint's paths: model_100.pt and optimizer_100.pt are one.
+class Order(NamedTuple):
+    checkpoints: list[list[str]]  # Each one's paths: model_100.pt and optimizer_100.pt are one.
+    inventory: list[Item]  # Of what lies beside them.
+    notes: list[str]
 
-    One folder stands for the numbered files and folders in it. Names such as last.pt go to the end.
-    """
-    if len(paths) == 1:
-        is_index = paths[0].endswith(".json")
-        inputs = discover(paths, exclude_files)
-        found = [*inputs.files, *(second for second, _ in inputs.repeats)]
-        children = {inside(paths[0], inner.split("/")[0]) for path, inner in found if path != paths[0] and not is_index}
-        # A checkpoint folder whose save has only begun holds no tensor file yet, and must not be passed over.
-        children |= {
-            inside(paths[0], inner.split("/")[0])
-            for _, inner in inputs.others
-            if re.match(r"(checkpoint|step)\D*\d+/", inner)
-        }
-        numbered = {child for child in children if re.search(r"\d", _SHARD.sub("", _name(child)))}
-        if numbered:
-            paths = [*numbered, *(child for child in children - numbered if _LAST.search(_name(child)))]
-            if unplaced := sorted(children.difference(paths)):
-                report.notes.append(f"Not checked, as their names give no place in the run: {words.listing(unplaced)}")
+
+def checkpoints(paths: Sequence[str], exclude_files: Sequence[str]) -> Order:
+    """One folder stands for the numbered files and folders in it."""
+    if len(paths) > 1 or paths[0].endswith(".json"):
+        return Order(_in_order(paths), [], [])
+    root, found = paths[0], discover(paths, exclude_files)
+    held = [each.relative for each in (*found.files, *(second for second, _ in found.repeats)) if each.path != root]
+    # A checkpoint folder whose save has only begun holds no tensor file yet, and must not be passed over.
+    held += [each.relative for each in found.others if re.match(r"(checkpoint|step)\D*\d+/", each.relative)]
+    children = {inside(root, relative.split("/")[0]) for relative in held}
+    numbered = {child for child in children if re.search(r"\d", _SHARD.sub("", _name(child)))}
+    if not numbered:
+        return Order(_in_order(paths), [], [])
+    placed = numbered | {child for child in children if _LAST.search(_name(child))}
+    unplaced, folders = sorted(children - placed), tuple(f"{child}/" for child in placed)
+    inventory = [Item(Fate.LEFT_OUT, path, None, "its name gives no place in the run") for path in unplaced]
+    inventory += [
+        item for item in found.items if item.fate is Fate.NOT_READ and not f"{item.file}/".startswith(folders)
+    ]
+    notes = [f"Not checked, as their names give no place in the run: {words.listing(unplaced)}"] if unplaced else []
+    return Order(_in_order(list(placed)), inventory, notes)
+
+
+def _in_order(paths: Sequence[str]) -> list[list[str]]:
+    """Names such as last.pt go to the end."""
     ordered = sorted(set(paths), key=natural_key)
     final = [path for path in ordered if step_of(path) is None and _LAST.search(_name(path))]
     ordered = [path for path in ordered if path not in final]
@@ -63,4 +73,6 @@ def _time(path: str) -> tuple[int, ...] | None:
         int(found[1]) for word in ("epoch", "step|iter") if (found := re.search(rf"(?:{word})\D{{0,7}}(\d+)", name))
     ]
     numbers = re.findall(r"\d+", name)
-    return tuple(stated) if stated else (int(numbers[0]),) if len(numbers) == 1 else None
+    if stated:
+        return tuple(stated)
+    return (int(numbers[0]),) if len(numbers) == 1 else None

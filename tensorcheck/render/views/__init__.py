@@ -1,11 +1,15 @@
 """Lays a report out for a person: the verdict, what went wrong, and then the command's own view."""
 
+import os
 from collections.abc import Sequence
 from importlib import import_module
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorcheck.core import words
-from tensorcheck.core.report import Finding, Problem, Report
+from tensorcheck.core.inventory import Fate
+from tensorcheck.core.report import Report
+from tensorcheck.render import complaints
+from tensorcheck.render.complaints import Complaint
 from tensorcheck.render.page import BLANK, Line, Page, Span, ViewOptions, dim, line
 
 Item = TypeVar("Item")
@@ -30,49 +34,53 @@ _VERDICTS = {
 _LABELS = {
     "error": Span("fail  ", "red"),
     "warning": Span("warn  ", "yellow"),
-    None: Span("error ", "bold red"),
+    "unreadable": Span("error ", "bold red"),
 }
 
 
-def headline(report: Report) -> str:
+def headline(report: Report[Any]) -> str:
     summary = import_module(f"{__name__}.{VIEWS[report.command]}").summary(report) if report.body else ""
     parts = [summary] if summary else []
-    if report.errors and not report.body.get("checks"):
+    if report.errors and not (report.command == "gradcheck" and summary):
         parts.insert(
             0, "not everything could be checked" if report.command == "scan" and summary else "could not finish"
         )
-    if warnings := sum(finding.severity == "warning" for finding in report.findings):
+    if unread := report.with_fate(Fate.NOT_READ):
+        names = [item.tensor or os.path.basename(item.file or "") for item in unread]
+        parts.append(f"{len(unread):,} not checked ({words.listing(names, most=2)})")
+    if warnings := sum(each.severity == "warning" and each.rule != "not-checked" for each in report.findings):
         parts.append(words.count(warnings, "warning"))
     return "; ".join(parts)
 
 
-def page_of(report: Report, options: ViewOptions) -> Page:
+def page_of(report: Report[Any], options: ViewOptions) -> Page:
     view = import_module(f"{__name__}.{VIEWS[report.command]}")
     findings, few = sorted(report.findings, key=lambda finding: finding.severity != "error"), options
     if report.command == "timeline":  # In the order of the run: the first are the cause, and the rest its spread.
-        findings, few = report.findings, options._replace(top=-(-options.top // 4))
+        findings, few = list(report.findings), options._replace(top=-(-options.top // 4))
     sections: list[Page] = [
         [
             line(_VERDICTS[report.status], "  ", headline(report)),
             *(view.coverage(report) if report.body else []),
         ],
-        _listed(report.errors, "error", options) + _listed(findings, "finding", few),
+        _listed(complaints.of_errors(report.errors), "error", options)
+        + _listed(complaints.of_findings(findings), "finding", few),
         view.details(report, options) if report.body else [],
         [dim(note) for note in first(report.notes, options)] + more(report.notes, "note", options),
     ]
     return [item for section in sections if section for item in (*section, BLANK)][:-1]
 
 
-def _listed(items: Sequence[Finding | Problem], noun: str, options: ViewOptions) -> Page:
+def _listed(items: Sequence[Complaint], noun: str, options: ViewOptions) -> Page:
     return [*(text for item in first(items, options) for text in _item(item)), *more(items, noun, options)]
 
 
-def _item(item: Finding | Problem) -> list[Line]:
+def _item(item: Complaint) -> list[Line]:
     place = [Span(f"{item.file}: ")] if item.file else []
     place += [Span(item.tensor, "bold"), Span(": ")] if item.tensor else []
     # Only a traceback has further lines. Any other line break came from a file, and is escaped.
-    message, *frames = item.message.split("\n") if item.file is None and isinstance(item, Problem) else [item.message]
-    first_line = line(_LABELS[getattr(item, "severity", None)], *place, message)
+    message, *frames = item.text.split("\n") if item.file is None and item.level == "unreadable" else [item.text]
+    first_line = line(_LABELS[item.level], *place, message)
     return [first_line, *(line(frame, indent=4, drawing=True) for frame in frames)]
 
 

@@ -3,58 +3,57 @@
 from collections import Counter
 
 from tensorcheck.core import words
-from tensorcheck.core.report import Entry, Report
+from tensorcheck.core.report import Report
+from tensorcheck.jobs.diff.results import Diff, WorstValue
 from tensorcheck.render.page import Page, Span, ViewOptions, dim, line
 from tensorcheck.render.views import first, more, tensors
 
+_MISMATCHES = {
+    "extra": "only in A",
+    "missing": "only in B",
+    "shape": "of another shape",
+    "encoding": "encoded otherwise",
+}
 
-def summary(report: Report) -> str:
-    totals, rules = report.body["totals"], Counter(finding.rule for finding in report.findings)
-    parts = [f"{totals['different']:,} of {words.count(totals['tensors'], 'tensor')} different"] * bool(
-        totals["different"]
-    )
-    labels = {
-        "extra": "only in A",
-        "missing": "only in B",
-        "shape": "of another shape",
-        "encoding": "encoded otherwise",
-    }
-    parts += [f"{rules[rule]:,} {label}" for rule, label in labels.items() if rules[rule]]
-    if parts or not totals["tensors"]:
+
+def summary(report: Report[Diff]) -> str:
+    totals, rules = report.body.totals, Counter(finding.rule for finding in report.findings)
+    parts = [f"{totals.different:,} of {words.count(totals.tensors, 'tensor')} different"] if totals.different else []
+    parts += [f"{rules[rule]:,} {label}" for rule, label in _MISMATCHES.items() if rules[rule]]
+    if parts or not totals.tensors:
         return ", ".join(parts)
-    return (
-        "equal within the tolerance"
-        if any(entry["max_absolute"] for entry in report.body["tensors"])
-        else "all values are equal"
-    )
+    moved = any(entry.max_absolute for entry in report.body.tensors)
+    return "equal within the tolerance" if moved else "all values are equal"
 
 
-def coverage(report: Report) -> Page:
+def coverage(report: Report[Diff]) -> Page:
     body = report.body
-    counts = f"{words.count(body['totals']['tensors'], 'tensor')}, {words.count(body['totals']['elements'], 'value')}"
-    types = sorted({" with ".join(entry["dtypes"]) for entry in body["tensors"] if len(set(entry["dtypes"])) > 1})
+    counts = f"{words.count(body.totals.tensors, 'tensor')}, {words.count(body.totals.elements, 'value')}"
+    types = sorted({" with ".join(entry.dtypes) for entry in body.tensors if len(set(entry.dtypes)) > 1})
     return [
         dim(f"Compared {counts}{f' ({words.listing(types)})' if types else ''}"),
-        dim(f"A is {body['a']}, B is {body['b']}"),
+        dim(f"A is {body.a}, B is {body.b}"),
     ]
 
 
-def details(report: Report, options: ViewOptions) -> Page:
-    moved = [entry for entry in report.body["tensors"] if entry["max_absolute"]]
-    shown = [entry for entry in moved if entry["different"]] or moved[:1]  # If all pass, the one that came nearest.
+def details(report: Report[Diff], options: ViewOptions) -> Page:
+    moved = [entry for entry in report.body.tensors if entry.max_absolute]
+    shown = [entry for entry in moved if entry.different] or moved[:1]  # If all pass, the one that came nearest.
     page: Page = []
     for entry in first(shown, options):
         page += [
             line(
-                Span(entry["name"], "bold"),
-                f"  {words.shape(entry['shape'])}, relative L2 error {words.number(entry['relative_l2'], 3)}",
+                Span(entry.name, "bold"),
+                f"  {words.shape(entry.shape)}, relative L2 error {words.number(entry.relative_l2, 3)}",
             ),
-            line(f"largest absolute error {_worst(entry['max_absolute'])}", indent=2),
-            line(f"largest relative error {_worst(entry['max_relative'])}", indent=2),
+            line(f"largest absolute error {_worst(entry.max_absolute)}", indent=2),
+            line(f"largest relative error {_worst(entry.max_relative)}", indent=2),
         ]
     return page + more(shown, "tensor", options)
 
 
-def _worst(worst: Entry) -> str:
-    values = f"{tensors.value_text(worst['a'], 9)} in A, {tensors.value_text(worst['b'], 9)} in B"
-    return f"{words.number(worst['error'], 3)} at {words.index(worst['index'])}: {values}"
+def _worst(worst: WorstValue | None) -> str:
+    if worst is None:
+        return "0"
+    values = f"{tensors.value_text(worst.a, 9)} in A, {tensors.value_text(worst.b, 9)} in B"
+    return f"{words.number(worst.error, 3)} at {words.index(worst.index_)}: {values}"

@@ -1,21 +1,23 @@
 """How an evaluated expression is shown."""
 
 from tensorcheck.core.report import Report
+from tensorcheck.jobs.evaluate import Evaluated
 from tensorcheck.render.page import Page, Span, ViewOptions, inert, line
 from tensorcheck.render.views import tensors
 
 
-def summary(report: Report) -> str:
+def summary(report: Report[Evaluated]) -> str:
     rules = [finding.rule for finding in report.findings if finding.severity == "error"]
     if rules:
         return {"assert": "a guard failed", "gradient": "NaN or Inf in the backward pass"}.get(rules[0], "NaN or Inf")
-    written = "".join(f"; wrote {path}" for path in report.body.get("written", ()))
-    return f"no op made a NaN or Inf{', forwards or backwards' * ('gradients' in report.body)}{written}"
+    written = "".join(f"; wrote {path}" for path in report.body.written or ())
+    directions = "" if report.body.gradients is None else ", forwards or backwards"
+    return f"no op made a NaN or Inf{directions}{written}"
 
 
-def coverage(report: Report) -> Page:
-    text = report.body["expression"]
-    if not (span := report.body.get("span")):
+def coverage(report: Report[Evaluated]) -> Page:
+    text = report.body.expression
+    if not (span := report.body.span):
         return [line(text, indent=2)]
     before, inside = text[: span[0]], text[span[0] : span[1]]
     return [
@@ -24,5 +26,5 @@ def coverage(report: Report) -> Page:
     ]
 
 
-def details(report: Report, options: ViewOptions) -> Page:
-    return [item for entry in report.body["printed"] + report.body["results"] for item in tensors.glimpse(entry)]
+def details(report: Report[Evaluated], options: ViewOptions) -> Page:
+    return [item for entry in (*report.body.printed, *report.body.results) for item in tensors.glimpse(entry)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tensorcheck.core import words
 from tensorcheck.core.report import Report
-from tensorcheck.jobs.gradcheck.results import Check, Gradchecks, OpEntry, WrongEntry
+from tensorcheck.jobs.gradcheck.results import Check, Gradchecks
 from tensorcheck.render.page import BLANK, Column, Page, Span, Table, ViewOptions, dim, line, row
 from tensorcheck.render.views import first
 
@@ -13,14 +13,8 @@ _STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
 _SUMMARIES = {"pass": "the gradient is right", "fail": "the gradient is wrong", "inconclusive": "inconclusive"}
 
 
-def _body(report: Report) -> Gradchecks:
-    """A Report's body is plain dicts."""
-    checks = [Check(**each | {"worst": [WrongEntry(**e) for e in each["worst"]]}) for each in report.body["checks"]]
-    return Gradchecks(checks, [OpEntry(**op) for op in report.body["ops"]] if "ops" in report.body else None)
-
-
-def summary(report: Report) -> str:
-    body = _body(report)
+def summary(report: Report[Gradchecks]) -> str:
+    body = report.body
     if body.ops is not None:
         return words.count(len(body.ops), "op")
     if len(body.checks) == 1:
@@ -29,8 +23,8 @@ def summary(report: Report) -> str:
     return ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in _STYLES if verdicts[verdict])
 
 
-def coverage(report: Report) -> Page:
-    checks = _body(report).checks
+def coverage(report: Report[Gradchecks]) -> Page:
+    checks = report.body.checks
     if len(checks) != 1:
         return [dim(f"Each cell has max_error. Seed {checks[0].seed}")] if checks else []
     (check,) = checks
@@ -42,8 +36,8 @@ def coverage(report: Report) -> Page:
     ]
 
 
-def details(report: Report, options: ViewOptions) -> Page:
-    body = _body(report)
+def details(report: Report[Gradchecks], options: ViewOptions) -> Page:
+    body = report.body
     if body.ops is not None:
         rows = [row(op.name, "real, complex" if op.complex else "real", op.example) for op in body.ops]
         return [Table([Column(title, left=True) for title in ("op", "values", "example")], rows)]

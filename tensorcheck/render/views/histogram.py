@@ -2,7 +2,7 @@
 
 from tensorcheck.core import wide, words
 from tensorcheck.core.dtypes import DTYPES
-from tensorcheck.core.report import Entry
+from tensorcheck.core.entries import TensorEntry
 from tensorcheck.render.page import Page, Span, line
 
 _RANGES = {"fp16": DTYPES["float16"], "e5m2": DTYPES["float8_e5m2"], "e4m3": DTYPES["float8_e4m3fn"]}
@@ -12,10 +12,10 @@ _BAR = 26
 LEGEND = "█ the type holds these magnitudes  ▒ with fewer digits (subnormal)  ↑ some overflow  ↓ some become 0"
 
 
-def draw(title: str, entry: Entry) -> Page:
-    counts = {item["exponent"]: item["count"] for item in entry["histogram"]}
-    facts = f"{entry['dtype']}, {words.shape(entry['shape'])}, {words.count(entry['zeros'], 'zero')}"
-    page: Page = [line(Span(title, "bold"), f"  {facts}, {entry['subnormal']:,} subnormal")]
+def draw(title: str, entry: TensorEntry) -> Page:
+    counts = dict(entry.histogram or ())
+    facts = f"{entry.dtype}, {words.shape(entry.shape)}, {words.count(entry.zeros, 'zero')}"
+    page: Page = [line(Span(title, "bold"), f"  {facts}, {entry.subnormal:,} subnormal")]
     if not counts:
         return page
     step = -(-(max(counts) - min(counts) + 1) // _MOST_ROWS)
@@ -27,7 +27,7 @@ def draw(title: str, entry: Entry) -> Page:
         eighths = max(round(8 * _BAR * count / max(bins.values())), count > 0)
         bar = "█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()
         start = wide.ldexp(1.0, low)
-        top = min(wide.ldexp(1.0, low + step), entry["absmax"])
+        top = min(wide.ldexp(1.0, low + step), entry.absmax or 0)
         marks = [_mark(name, float(start), float(top)) for name in _RANGES]
         label = f"{words.number(start, 2):>10} "
         page.append(line(label, Span(f"{bar:{_BAR}}", "cyan"), f" {count:>14,}  ", *marks, drawing=True))

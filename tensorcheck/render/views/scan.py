@@ -1,48 +1,52 @@
 """How a scan is shown."""
 
+from collections.abc import Sequence
+
 from tensorcheck.core import words
+from tensorcheck.core.entries import FileEntry, Totals
+from tensorcheck.core.inventory import Fate
 from tensorcheck.core.report import Report
-from tensorcheck.render.page import BLANK, Page, ViewOptions, dim
+from tensorcheck.jobs.scan import Scan
+from tensorcheck.render.page import BLANK, Line, Page, ViewOptions, dim
 from tensorcheck.render.views import first, histogram, tensors
 
 
-def summary(report: Report) -> str:
-    totals = report.body["totals"]
-    failures = [finding for finding in report.findings if finding.severity == "error"]
+def summary(report: Report[Scan]) -> str:
+    totals, failures = report.body.totals, report.failures
     bad = {(finding.file, finding.tensor) for finding in failures if finding.rule == "nonfinite"}
-    others = len(failures) - len(bad)
-    parts = [f"NaN or Inf in {len(bad):,} of {words.count(totals['tensors'], 'tensor')}"] if bad else []
-    if others:
+    parts = [f"NaN or Inf in {len(bad):,} of {words.count(totals.tensors, 'tensor')}"] if bad else []
+    if others := len(failures) - len(bad):
         parts.append(f"{words.count(others, 'other check' if bad else 'check')} failed")
-    if parts or not totals["tensors"]:
+    if parts or not totals.tensors:
         return "; ".join(parts)
-    allowed = totals["nan"] or totals["posinf"] or totals["neginf"]
-    return f"no NaN or Inf{' but those allowed' if allowed else ''}{' in the rest' if report.errors else ''}"
+    verdict = "no NaN or Inf but those allowed" if totals.nonfinite else "no NaN or Inf"
+    if report.errors:
+        return f"{verdict} in the rest"
+    return f"{verdict} in what was read" if report.with_fate(Fate.NOT_READ) else verdict
 
 
-def coverage(report: Report) -> Page:
-    totals = report.body["totals"]
-    files = [file for file in report.body["files"] if file["tensors"]]
-    policy: Page = [dim(f"Policy: {report.body['config']}")] if report.body.get("config") else []
-    if not files:
-        return policy
-    values = words.count(totals["elements"] - totals["unwritten"], "value")
-    place = files[0]["path"] if len(files) == 1 else words.count(len(files), "file")
-    finite = " of the finite values" if totals["nan"] or totals["posinf"] or totals["neginf"] else ""
-    return [
-        dim(
-            f"Checked {words.count(totals['tensors'], 'tensor')}, {values} ({words.size(totals['bytes'])}), in {place}"
-        ),
-        dim(f"Global norm{finite}: {words.number(totals['global_norm'], 6)}"),
-        *policy,
-    ]
+def checked(totals: Totals, files: Sequence[FileEntry]) -> Line:
+    paths = [file.path for file in files if file.tensors]
+    place = paths[0] if len(paths) == 1 else words.count(len(paths), "file")
+    values = f"{words.count(totals.elements - totals.unwritten, 'value')} ({words.size(totals.bytes)})"
+    return dim(f"Checked {words.count(totals.tensors, 'tensor')}, {values}, in {place}")
 
 
-def details(report: Report, options: ViewOptions) -> Page:
-    page = tensors.table(report, options) + tensors.remarks(report)
-    if any("histogram" in entry for file in report.body["files"] for entry in file["tensors"][:1]):
-        files = tensors.short_paths([file["path"] for file in report.body["files"] if file["tensors"]])
-        for path, entry in first(tensors.in_order(report, options), options):
-            page += [BLANK, *histogram.draw(tensors.name_cell(path, entry, files).text, entry)]
+def coverage(report: Report[Scan]) -> Page:
+    config, totals, files = report.body
+    page: Page = []
+    if totals.tensors:
+        title = "Global norm of the finite values" if totals.nonfinite else "Global norm"
+        page = [checked(totals, files), dim(f"{title}: {words.number(totals.global_norm, 6)}")]
+    return [*page, dim(f"Policy: {config}")] if config else page
+
+
+def details(report: Report[Scan], options: ViewOptions) -> Page:
+    files = report.body.files
+    rows = tensors.in_order(files, report.findings, options)
+    page = tensors.table(rows, options) + tensors.remarks(files)
+    if rows and rows[0].entry.histogram is not None:
+        for title, entry in first(rows, options):
+            page += [BLANK, *histogram.draw(title, entry)]
         page += [BLANK, dim(histogram.LEGEND)]
     return page

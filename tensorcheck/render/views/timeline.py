@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from tensorcheck.core import words
-from tensorcheck.core.report import Entry, Report
+from tensorcheck.core.report import Report
+from tensorcheck.jobs.timeline.results import SeriesEntry, Timeline
 from tensorcheck.render.page import BLANK, Column, Page, Span, Table, ViewOptions, dim, line, row
 from tensorcheck.render.views import first, more, tensors
 
@@ -13,36 +14,34 @@ _WIDEST = 30
 _STYLES = {"clean": "green", "warning": "yellow", "nonfinite": "bold red", "unreadable": "bold red"}
 
 
-def summary(report: Report) -> str:
-    found, count = report.body["timeline"], words.count(len(report.body["checkpoints"]), "checkpoint")
-    if not (found["first_warning"] or found["first_nonfinite"]):
+def summary(report: Report[Timeline]) -> str:
+    found, count = report.body.timeline, words.count(len(report.body.checkpoints), "checkpoint")
+    if not (found.first_warning or found.first_nonfinite):
         return f"no NaN, Inf or jump in {'the rest' if report.errors else count}"
-    trouble = "the run went non-finite" if found["first_nonfinite"] else "the run shows a warning sign"
+    trouble = "the run went non-finite" if found.first_nonfinite else "the run shows a warning sign"
     return f"{trouble}; " + (
-        f"resume from {found['last_clean']}" if found["last_clean"] else "no checkpoint comes before that"
+        f"resume from {found.last_clean}" if found.last_clean else "no checkpoint comes before that"
     )
 
 
-def coverage(report: Report) -> Page:
-    found = report.body["timeline"]
-    labels = {
-        "first_warning": Span("First warning:    ", "yellow"),
-        "first_nonfinite": Span("First NaN or Inf: ", "red"),
-    }
-    followed = words.count(len(report.body["series"]), "tensor")
-    page: Page = [dim(f"Followed {followed} through {words.count(len(report.body['checkpoints']), 'checkpoint')}")]
-    return page + [
-        line(label, f"{found[key]['file']}: ", Span(found[key]["tensor"], "bold"))
-        for key, label in labels.items()
-        if found[key]
-    ]
+def coverage(report: Report[Timeline]) -> Page:
+    found = report.body.timeline
+    followed = words.count(len(report.body.series), "tensor")
+    page: Page = [dim(f"Followed {followed} through {words.count(len(report.body.checkpoints), 'checkpoint')}")]
+    for title, finding in (
+        (Span("First warning:    ", "yellow"), found.first_warning),
+        (Span("First NaN or Inf: ", "red"), found.first_nonfinite),
+    ):
+        if finding:
+            page.append(line(title, f"{finding.file}: ", Span(finding.tensor or "", "bold")))
+    return page
 
 
-def details(report: Report, options: ViewOptions) -> Page:
-    everything = report.body["checkpoints"]
-    trouble = next((at for at, each in enumerate(everything) if each["status"] != "clean"), len(everything))
+def details(report: Report[Timeline], options: ViewOptions) -> Page:
+    everything = report.body.checkpoints
+    trouble = next((at for at, each in enumerate(everything) if each.status != "clean"), len(everything))
     start = max(0, min(trouble - options.top // 4, len(everything) - options.top)) if options.top else 0
-    names = tensors.short_paths([each["path"].rstrip("/") for each in everything])
+    names = tensors.short_paths([each.path.rstrip("/") for each in everything])
     columns = [
         Column("checkpoint", left=True),
         Column("state", left=True),
@@ -50,15 +49,15 @@ def details(report: Report, options: ViewOptions) -> Page:
     ]
     rows = [
         row(
-            names[c["path"].rstrip("/")],
-            Span(c["status"], _STYLES[c["status"]]),
-            *(tensors.count_cell(c[k]) for k in ("nonfinite_tensors", "nan", "inf")),
-            words.number(c["global_norm"]),
+            names[c.path.rstrip("/")],
+            Span(c.status, _STYLES[c.status]),
+            *map(tensors.count_cell, (c.nonfinite_tensors, c.nan, c.inf)),
+            words.number(c.global_norm),
         )
         for c in first(everything[start:], options)
     ]
     page: Page = [Table(columns, rows), *more(everything, "checkpoint", options)]
-    if not (series := most_telling(report.body["series"])):
+    if not (series := most_telling(report.body.series)):
         return page
     few = options._replace(top=-(-options.top // 2))
     columns = [
@@ -68,7 +67,7 @@ def details(report: Report, options: ViewOptions) -> Page:
         Column("highest"),
     ]
     rows = [
-        row(label(each), Span(_sparkline(each), "cyan"), *map(words.number, _ends(each["absmax"])))
+        row(label(each), Span(_sparkline(each), "cyan"), *map(words.number, _ends(each.absmax)))
         for each in first(series, few)
     ]
     return [
@@ -80,10 +79,10 @@ def details(report: Report, options: ViewOptions) -> Page:
     ]
 
 
-def label(series: Entry) -> str:
-    return str(series["name"]) + (
-        f" ({series['parameter']}{', inferred' * series['inferred']})" if series["parameter"] else ""
-    )
+def label(series: SeriesEntry) -> str:
+    if not series.parameter:
+        return series.name
+    return f"{series.name} ({series.parameter}{', inferred' if series.inferred else ''})"
 
 
 def _ends(values: Sequence[float | None]) -> tuple[float, float]:
@@ -91,32 +90,29 @@ def _ends(values: Sequence[float | None]) -> tuple[float, float]:
     return nonzero[0], max(nonzero)
 
 
-def most_telling(series: Sequence[Entry]) -> list[Entry]:
+def most_telling(series: Sequence[SeriesEntry]) -> list[SeriesEntry]:
     """Those that went bad first, and then those that grew most."""
 
-    def rank(each: Entry) -> tuple[float, bool, float]:
-        start, top = _ends(each["absmax"])
+    def rank(each: SeriesEntry) -> tuple[float, bool, float]:
+        start, top = _ends(each.absmax)
         return (
-            next((at for at, bad in enumerate(each["nonfinite"]) if bad), math.inf),
-            not each["jumped"],
+            next((at for at, bad in enumerate(each.nonfinite) if bad), math.inf),
+            not each.jumped,
             -top / (start or 1),
         )
 
-    return sorted((each for each in series if each["role"] != "counter" or any(each["nonfinite"])), key=rank)
+    return sorted((each for each in series if each.role != "counter" or any(each.nonfinite)), key=rank)
 
 
-def _sparkline(series: Entry) -> str:
-    logs = [math.log10(min(value, 1e308)) if value else None for value in series["absmax"]]
+def _sparkline(series: SeriesEntry) -> str:
+    logs = [math.log10(min(value, 1e308)) if value else None for value in series.absmax]
     known = [value for value in logs if value is not None] or [0]
     low, span, step = min(known), max(max(known) - min(known), 1), -(-len(logs) // _WIDEST)
     cells = []
     for start in range(0, len(logs), step):
         top = max((value for value in logs[start : start + step] if value is not None), default=None)
-        cells.append(
-            "!"
-            if any(series["nonfinite"][start : start + step])
-            else "·"
-            if top is None
-            else _BARS[round((top - low) / span * 7)]
-        )
+        if any(series.nonfinite[start : start + step]):
+            cells.append("!")
+        else:
+            cells.append("·" if top is None else _BARS[round((top - low) / span * (len(_BARS) - 1))])
     return "".join(cells)

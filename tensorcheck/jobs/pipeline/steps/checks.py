@@ -1,14 +1,22 @@
 """Steps that look, and change nothing."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tensorcheck.checks.policy import PolicyRule
+from tensorcheck.checks.values import Occasion
 from tensorcheck.core import boxes
-from tensorcheck.core.conditions import Condition
-from tensorcheck.core.report import Entry
 from tensorcheck.core.source import Fetcher
-from tensorcheck.core.tensor import Tensor
 from tensorcheck.jobs import listing
-from tensorcheck.jobs.measure import entry_of, read_block
-from tensorcheck.jobs.pipeline.run import Run, Step
+from tensorcheck.jobs.examine import apply_rule
+from tensorcheck.jobs.pipeline.flow import Flow
+from tensorcheck.jobs.pipeline.results import Printed
+from tensorcheck.jobs.pipeline.step import Context, HandOn, Outcome, Process, Step
+from tensorcheck.measure.engine import read_block
 from tensorcheck.numerics.decode import decode, to_json
+
+if TYPE_CHECKING:
+    from tensorcheck.checks.conditions import Condition
 
 _SHOWN = 8
 
@@ -16,50 +24,42 @@ _SHOWN = 8
 class CheckNumerics(Step):
     title = "check numerics"
 
-    def plan(self, run: Run, entry: Entry) -> None:
-        run.forbid_nonfinite(run.flows, f"{self} found {{}}", run.allowed)
+    def __init__(self, occasion: Occasion = "check") -> None:
+        self.occasion = occasion
+
+    def run(self, flows: Sequence[Flow], context: Context) -> Process:
+        readings = yield HandOn([flow.measurement for flow in flows])
+        bad = [seen.forbidden for seen in readings.examined(flows) if seen.forbidden]
+        return Outcome(evidence=[each._replace(occasion=self.occasion, step=context.label) for each in bad])
 
 
 class Assert(Step):
-    def __init__(self, condition: Condition) -> None:
-        self.condition, self.title = condition, f"assert {condition.text}"
+    def __init__(self, condition: "Condition") -> None:
+        self.rule, self.title = PolicyRule(conditions=[condition]), f"assert {condition.text}"
 
-    def plan(self, run: Run, entry: Entry) -> None:
-        watched = [(flow, flow.dtype, flow.measured()) for flow in run.flows]
-
-        def judge() -> None:
-            known = {"global_norm": listing.global_norm({flow.each: m.value.stats for flow, _, m in watched}).value}
-            for flow, dtype, measured in watched[: 1 if self.condition.is_global else None]:
-                if why := self.condition.failure(entry_of(flow.tensor, dtype, measured.value.stats) | known):
-                    run.find(
-                        "assert",
-                        "error",
-                        None if self.condition.is_global else flow,
-                        f"step {self.number}, assert: {why}",
-                    )
-
-        run.then(judge)
+    def run(self, flows: Sequence[Flow], context: Context) -> Process:
+        readings = yield HandOn([flow.measurement for flow in flows])
+        examined = {seen.each: seen for seen in readings.examined(flows)}
+        norm, prefix = listing.global_norm(examined.values()), f"step {context.number}, assert: "
+        return Outcome(evidence=list(apply_rule(self.rule, context.settings.policy, (), examined, norm, prefix)))
 
 
 class Print(Step):
     title = "print"
 
-    def plan(self, run: Run, entry: Entry) -> None:
-        watched = [(flow, flow.snapshot(), flow.tile, flow.measured()) for flow in run.flows]
-
-        def show() -> None:
-            entry["tensors"] = [
-                {"file": flow.path, **entry_of(flow.tensor, now.dtype, measured.value.stats)}
-                | {"values": _first_values(now, tile)}
-                for flow, now, tile, measured in watched
-            ]
-
-        run.then(show)
+    def run(self, flows: Sequence[Flow], context: Context) -> Process:
+        readings = yield HandOn([flow.measurement for flow in flows])
+        entries = [
+            seen.entries[0]._replace(file=flow.path, values=_first_values(flow))
+            for flow, seen in zip(flows, readings.examined(flows), strict=True)
+        ]
+        return Outcome(Printed(self.title, entries))
 
 
-def _first_values(tensor: Tensor, tile: boxes.Shape | None) -> list[object]:
+def _first_values(flow: Flow) -> list[object]:
+    tensor = flow.snapshot()
     if not tensor.size:
         return []
     few = boxes.tile_of(tensor.shape, boxes.BLOCK_BYTES // _SHOWN)
-    block = read_block(tensor.source, next(boxes.grid(boxes.whole(tensor.shape), tile or few)), Fetcher())
+    block = read_block(tensor.source, next(boxes.grid(boxes.whole(tensor.shape), flow.tile or few)), Fetcher())
     return list(to_json(decode(boxes.part(block, boxes.whole(few)), tensor.dtype).reshape(-1)))

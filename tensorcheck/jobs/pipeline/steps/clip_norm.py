@@ -1,41 +1,46 @@
 """The steps that scale tensors down to a norm: each one's own, its slices', or that of all together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tensorcheck.checks.changes import BrokenNorm, Flushed
 from tensorcheck.core import boxes, wide, words
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import UsageError
-from tensorcheck.core.report import Entry
 from tensorcheck.core.wide import Norm
-from tensorcheck.jobs.pipeline.flow import Flow, Reading
+from tensorcheck.jobs.pipeline.flow import Flow, Question
 from tensorcheck.jobs.pipeline.groups import Axes, Gauge, Group
-from tensorcheck.jobs.pipeline.run import Run, Step
-from tensorcheck.jobs.pipeline.steps.clip_value import as_bound, check_broadcasts, shown
+from tensorcheck.jobs.pipeline.readings import Unreadable
+from tensorcheck.jobs.pipeline.results import NormsClipped, ScaledTensor
+from tensorcheck.jobs.pipeline.step import Ask, Changing, Context, HandOn, Outcome, Process, Step
+from tensorcheck.jobs.pipeline.steps.clip_value import as_bound, check_broadcasts, shown, uncoalesced
 from tensorcheck.numerics.clip import Scale, rescale, window
 from tensorcheck.numerics.decode import decode
-from tensorcheck.numerics.norms import Fit, slice_norms
+from tensorcheck.numerics.norms import Fit, Norms, slice_norms
+from tensorcheck.storage.stores import CHANGED
 
 _MOST_SLICES = 1 << 20  # Past this, blocks are cut to hold whole slices, so that no scale has to be kept.
+_SUMMING_ERROR = 1e-9
 
 
 def _rescale(dtype: DType, scale: Scale, block: Array, box: Box) -> tuple[Array, list[Array]]:
     return rescale(block, dtype, scale.window(box)), []
 
 
-def _clip_slices(dtype: DType, axes: Axes, bound: Array, block: Array, box: Box) -> tuple[Array, list[Array]]:
+def _clip_slices(dtype: DType, axes: Axes, bound: Array, block: Array, box: Box) -> tuple[Array, list[Array | None]]:
     """For blocks that hold whole slices. Marks the slices that it scales."""
     norms = slice_norms(decode(block, dtype), axes)
     fit = Fit(norms, window(bound, box), [dtype], block.size // norms.squares.size)
     while not fit.done:
         fit.observe(slice_norms(decode(rescale(block, dtype, fit.scale), dtype), axes))
     if not fit.over.any():
-        return block, [None]  # type: ignore[list-item]
+        return block, [None]
     return rescale(block, dtype, fit.scale), [fit.over]
 
 
@@ -50,7 +55,7 @@ def _largest_norm(gauge: Gauge, block: Array, box: Box) -> _Largest:
     return _Largest(float(gauge(block, box).values.max()))  # type: ignore[union-attr]
 
 
-class ClipNorm(Step):
+class ClipNorm(Changing):
     def __init__(
         self, kind: Literal["norm", "average norm", "global norm"], bound: Any, axes: Sequence[int] | None = None
     ):
@@ -63,45 +68,46 @@ class ClipNorm(Step):
             self.bound = self.bound.reshape(())
         self.title = f"clip {kind} to {shown(self.bound)}" + (f" along axes {list(axes)}" if axes is not None else "")
 
-    def plan(self, run: Run, entry: Entry) -> None:
-        flows = run.changeable(self, casting=False)
-        refusal = f"{self} cannot scale {{}}. Find the cause, or leave the tensor out with --exclude"
-        run.forbid_nonfinite(flows, refusal, lambda flow: ())
-        before = {flow: flow.measured() for flow in flows}
-        groups = self._groups(flows)
-        local = [group for group in groups if self._holds_whole_slices(group)]
-        fitted = [group for group in groups if not self._holds_whole_slices(group)]
-        self._fit(run, fitted)
-        entry["tensors"] = [
-            {"file": flow.path, "name": flow.name, "norm": before[flow].value.stats.norm.value} for flow in flows
-        ]
-        rows = dict(zip(flows, entry["tensors"], strict=True))
-        if self.kind == "global norm":
-            entry.update(norm=Norm.over(groups[0].parts).value, scale=_scale_of(groups[0].fit))
-        for group in fitted:
+    def run(self, flows: Sequence[Flow], context: Context) -> Process:
+        chosen = self.chosen(flows, context)
+        groups = self._groups(chosen)
+        local = {group for group in groups if _holds_whole_slices(group)}  # These are fitted block by block.
+        fitted = [group for group in groups if group not in local]
+        readings = yield Ask([flow.measurement for flow in chosen] + _questions(fitted))
+        if bad := [flow for flow in chosen if readings.stats(flow).nonfinite]:
+            found = [seen.found for seen in readings.examined(bad) if seen.found]
+            return Outcome(evidence=[each._replace(occasion="scale", step=context.label) for each in found])
+
+        fits = {group: group.fit(readings) for group in fitted}
+        while trials := {fit: replace(group, scale=fit.scale) for group, fit in fits.items() if not fit.done}:
+            readings = yield Ask(_questions(trials.values()), "Fitting the norm")
+            for fit, trial in trials.items():
+                fit.observe(trial.norms(readings))
+
+        new = {flow.each: _clipped(flow, group, fits.get(group), context) for group in groups for flow in group.flows}
+        stored = [group.moved_to(new) for group in fitted]
+        questions = [flow.measurement for flow in new.values()] + _questions(stored)
+        readings = yield HandOn(questions, list(new.values()), [_KeepsNorm(groups, local, self.kind != "global norm")])
+        for group in stored:  # A writer that maps the file can change it without a trace in its time stamp.
+            if not group.norms(readings).values.max() <= group.bound.max() * (1 + _SUMMING_ERROR):
+                raise Unreadable({group.flows[0].tensor: CHANGED})
+
+        rows, evidence = [], uncoalesced(chosen, context)
+        for group in groups:
             for flow in group.flows:
-                if group.fit.over.any():
-                    flow.change(group, partial(_rescale, flow.dtype, group.fit.scale))
-                    flow.positional |= group.axes is not None
-                whole = group.fit.over.size == 1 and group.axes is None
-                rows[flow] |= {"scale": _scale_of(group.fit)} if whole else {"clipped": int(group.fit.over.sum())}
-        marks = {group.flows[0]: self._clip_locally(group) for group in local}
-        after = {flow: flow.measured() for flow in flows}
-
-        def report() -> None:
-            for flow, row in rows.items():
-                row["stored"] = after[flow].value.stats.norm.value
-                if flow in marks:
-                    row["clipped"] = marks[flow].value[0].total
-                run.warn_of_flushed(self, flow, before[flow].value.stats, after[flow].value.stats)
-            if self.kind == "global norm":
-                entry["stored"] = Norm.over([reading.value.stats for reading in after.values()]).value
-
-        run.then(report)
-        run.at_end += [
-            partial(self._watch_later_cast, run, g, [flow.dtype for flow in g.flows], g.flows[0] in marks)
-            for g in groups
-        ]
+                before, after = readings.stats(flow), readings.stats(new[flow.each])
+                row = ScaledTensor(flow.path, flow.name, before.norm.value, after.norm.value)
+                if group in local:
+                    rows.append(row._replace(clipped=readings.marks(new[flow.each]).total))
+                elif group.axes is None and fits[group].over.size == 1:
+                    rows.append(row._replace(scale=_scale_of(fits[group])))
+                else:
+                    rows.append(row._replace(clipped=int(fits[group].over.sum())))
+                evidence.append(Flushed(flow.each, context.label, after.zeros - before.zeros))
+        if self.kind != "global norm":
+            return Outcome(NormsClipped(self.title, rows), evidence)
+        norm, kept = (_only(group.norms(readings)) for group in (groups[0], stored[0]))
+        return Outcome(NormsClipped(self.title, rows, norm, _scale_of(fits[groups[0]]), kept), evidence)
 
     def _groups(self, flows: list[Flow]) -> list[Group]:
         if self.kind == "global norm":
@@ -128,59 +134,62 @@ class ClipNorm(Step):
             )
         return axes if flow.tensor.size else None
 
-    @staticmethod
-    def _holds_whole_slices(group: Group) -> bool:
-        flow, axes = group.flows[0], group.axes
-        if axes is None or flow.stands_for:
-            return False
-        shape, tile = flow.tensor.shape, flow.source().tile
-        if all(tile[axis] >= shape[axis] for axis in axes):
-            return True
-        return not flow.tile and flow.tensor.size > _MOST_SLICES * math.prod(shape[axis] for axis in axes)
 
-    @staticmethod
-    def _clip_locally(group: Group) -> Reading[Any]:
-        flow, axes, shape = group.flows[0], group.axes or (), group.flows[0].tensor.shape
-        tile = flow.source().tile
+def _questions(groups: Iterable[Group]) -> list[Question[Any]]:
+    return [question for group in groups for question in group.questions]
+
+
+def _holds_whole_slices(group: Group) -> bool:
+    flow, axes = group.flows[0], group.axes
+    if axes is None or flow.stands_for:
+        return False
+    shape, tile = flow.tensor.shape, flow.source().tile
+    if all(tile[axis] >= shape[axis] for axis in axes):
+        return True
+    return not flow.tile and flow.tensor.size > _MOST_SLICES * math.prod(shape[axis] for axis in axes)
+
+
+def _clipped(flow: Flow, group: Group, fit: Fit | None, context: Context) -> Flow:
+    if fit is None:
+        axes, shape, tile = group.axes or (), flow.tensor.shape, flow.source().tile
         if any(tile[axis] < shape[axis] for axis in axes):
             tile = boxes.tile_of(shape, 8, tuple(length if axis in axes else 1 for axis, length in enumerate(shape)))
-        flow.tile, flow.positional = tile, True
-        return flow.change(group, partial(_clip_slices, flow.dtype, axes, group.bound))
+        changed = flow.changed(group, partial(_clip_slices, flow.dtype, axes, group.bound))
+        return replace(changed, tile=tile, positional=True)
+    if not fit.over.any():
+        return replace(flow) if context.settings.writes else flow  # A new flow is measured again, once it is copied.
+    changed = flow.changed(group, partial(_rescale, flow.dtype, fit.scale))
+    return replace(changed, positional=flow.positional or group.axes is not None)
 
-    @staticmethod
-    def _fit(run: Run, groups: list[Group]) -> None:
-        for group in groups:
-            group.ask()
-        run.settle()
-        for group in groups:
-            group.begin_fit()
-        first = [group.readings for group in groups]
-        while searching := [group for group in groups if not group.fit.done]:
-            for group in searching:
-                group.ask(group.fit.scale)
-            run.settle("Fitting the norm")
-            for group in searching:
-                group.fit.observe(group.norms)
-        for group, readings in zip(groups, first, strict=True):
-            group.readings = readings
 
-    def _watch_later_cast(self, run: Run, group: Group, dtypes: list[DType], local: bool) -> None:
-        if dtypes == [flow.dtype for flow in group.flows] or not all(flow.dtype.inexact for flow in group.flows):
-            return
-        flow = group.flows[0]
-        if local:
-            largest = flow.probe(partial(_largest_norm, Gauge(flow.dtype, flow.missing, group.axes, None)), _Largest())
-        else:
-            group.ask()
+class _KeepsNorm(Step):
+    """A later cast can round a norm over its bound again."""
 
-        def judge() -> None:
-            stored = largest.value.value if local else float(group.norms.values.max())
+    def __init__(self, groups: Sequence[Group], local: Collection[Group], names_tensors: bool) -> None:
+        self.groups, self.local, self.names_tensors = groups, local, names_tensors
+
+    def run(self, flows: Sequence[Flow], context: Context) -> Process:
+        final, cast, largest = {flow.each: flow for flow in flows}, [], {}
+        for clipped in self.groups:
+            group = clipped.moved_to(final)
+            dtypes = [flow.dtype for flow in group.flows]
+            if dtypes != [flow.dtype for flow in clipped.flows] and all(dtype.inexact for dtype in dtypes):
+                cast.append(group)
+                if clipped in self.local:  # There may be too many slices to keep a norm for each.
+                    gauge = Gauge(dtypes[0], group.flows[0].missing, group.axes, None)
+                    largest[group] = Question(group.flows[0], partial(_largest_norm, gauge), _Largest())
+        readings = yield HandOn([*largest.values(), *_questions(group for group in cast if group not in largest)])
+        broken = []
+        for group in cast:
+            stored = readings[largest[group]].value if group in largest else float(group.norms(readings).values.max())
             if stored > (bound := float(group.bound.max())):
-                excess = f"the stored norm is {words.number(stored, 9)}, over {words.number(bound, 9)}"
-                message = f"{self} is broken by a later cast: {excess}. Cast first, and then clip"
-                run.find("bound", "warning", None if self.kind == "global norm" else flow, message)
+                each = group.flows[0].each if self.names_tensors else None
+                broken.append(BrokenNorm(each, context.label, stored, bound))
+        return Outcome(evidence=broken)
 
-        run.then(judge)
+
+def _only(norms: Norms) -> wide.Number:
+    return Norm(norms.squares.item(), norms.exponent.item()).value
 
 
 def _scale_of(fit: Fit) -> wide.Number:

@@ -1,17 +1,19 @@
 """The step that clamps each value."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tensorcheck.checks.changes import BrokenRange, Clamped, Uncoalesced
 from tensorcheck.core import words
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import UsageError
-from tensorcheck.core.report import Entry
 from tensorcheck.jobs.pipeline.flow import Flow
-from tensorcheck.jobs.pipeline.run import Run, Step
+from tensorcheck.jobs.pipeline.results import ClampedTensor, ValuesClipped
+from tensorcheck.jobs.pipeline.step import Changing, Context, HandOn, Outcome, Process, Step
 from tensorcheck.numerics.clip import clamp, stored_bounds, window
 
 
@@ -36,52 +38,58 @@ def shown(bound: Array) -> str:
     return words.number(bound.item(), 9) if bound.size == 1 else "an array"
 
 
+def uncoalesced(flows: Sequence[Flow], context: Context) -> list[object]:
+    return [Uncoalesced(flow.each, context.label) for flow in flows if flow.tensor.may_repeat]
+
+
 def _clamp(dtype: DType, low: Array, high: Array, block: Array, box: Box) -> tuple[Array, list[Array]]:
     clamped, outside = clamp(block, dtype, window(low, box), window(high, box))
     return clamped, [outside]
 
 
-class ClipValue(Step):
+class ClipValue(Changing):
     def __init__(self, low: Any, high: Any) -> None:
         self.low, self.high = as_bound(low), as_bound(high)
         self.title = f"clip values to [{shown(self.low)}, {shown(self.high)}]"
         if self.low.size == self.high.size == 1 and self.low.item() > self.high.item():
             raise UsageError(f"the lower bound {shown(self.low)} is above the upper bound {shown(self.high)}")
 
-    def plan(self, run: Run, entry: Entry) -> None:
-        watched, bounds = [], {}
-        for flow in run.changeable(self, casting=False):
+    def run(self, flows: Sequence[Flow], context: Context) -> Process:
+        chosen = self.chosen(flows, context)
+        for flow in chosen:
             if flow.dtype.kind == "complex":
                 raise UsageError(f"{flow.name} is complex, and so has no order: clip it by norm, or --exclude it")
-            for bound in (self.low, self.high):
-                check_broadcasts(bound, flow.tensor.shape)
-            if flow.dtype not in bounds:
-                bounds[flow.dtype] = stored_bounds(self.low, self.high, flow.dtype)
-            before, marks = flow.measured(), flow.change(self, partial(_clamp, flow.dtype, *bounds[flow.dtype]))
-            watched.append((flow, before, marks, flow.measured()))
-            run.at_end.append(partial(self._watch_later_cast, run, flow, flow.dtype))
+            check_broadcasts(self.low, flow.tensor.shape)
+            check_broadcasts(self.high, flow.tensor.shape)
+        bounds = {dtype: stored_bounds(self.low, self.high, dtype) for dtype in {flow.dtype for flow in chosen}}
+        clips = {flow: flow.changed(self, partial(_clamp, flow.dtype, *bounds[flow.dtype])) for flow in chosen}
+        questions = [flow.measurement for flow in (*clips, *clips.values())]
+        readings = yield HandOn(questions, list(clips.values()), [_KeepsRange(self, chosen)])
+        rows, evidence = [], uncoalesced(chosen, context)
+        for old, new in clips.items():
+            before, after = readings.stats(old), readings.stats(new)
+            rows.append(ClampedTensor(old.path, old.name, old.tensor.size, readings.marks(new).total, before.absmax))
+            evidence.append(Clamped(old.each, context.label, before.nonfinite - after.nonfinite))
+        return Outcome(ValuesClipped(self.title, rows, sum(row.clipped for row in rows)), evidence)
 
-        def judge() -> None:
-            entry["tensors"] = []
-            for flow, before, marks, after in watched:
-                stats = before.value.stats
-                counts = {"elements": flow.tensor.size, "clipped": marks.value[0].total, "absmax": stats.absmax}
-                entry["tensors"].append({"file": flow.path, "name": flow.name, **counts})
-                if replaced := stats.nonfinite - after.value.stats.nonfinite:
-                    run.find("replaced", "warning", flow, f"{self} replaced {replaced:,} Inf with a bound")
-            entry["clipped"] = sum(tensor["clipped"] for tensor in entry["tensors"])
 
-        run.then(judge)
+class _KeepsRange(Step):
+    """A later cast can round values out of the range again."""
 
-    def _watch_later_cast(self, run: Run, flow: Flow, clipped_as: DType) -> None:
-        def judge() -> None:
-            stats = measured.value.stats
-            low, high = (float(bound.item()) for bound in (self.low, self.high))
+    def __init__(self, clip: ClipValue, clipped: Sequence[Flow]) -> None:
+        self.clip, self.clipped_as = clip, {flow.each: flow.dtype for flow in clipped}
+
+    def _is_narrowed(self, flow: Flow) -> bool:
+        old = self.clipped_as.get(flow.each, flow.dtype)
+        return flow.dtype is not old and flow.dtype.bits <= old.bits and flow.dtype.kind != "complex"
+
+    def run(self, flows: Sequence[Flow], context: Context) -> Process:
+        narrowed = list(filter(self._is_narrowed, flows))
+        readings = yield HandOn([flow.measurement for flow in narrowed])
+        broken = []
+        for flow in narrowed:
+            low, high, stats = self.clip.low.item(), self.clip.high.item(), readings.stats(flow)
             slack = flow.dtype.epsilon if flow.dtype.kind == "float" and not flow.dtype.narrow else 0
-            if stats.count and (stats.low < low - slack * abs(low) or stats.high > high + slack * abs(high)):
-                found = f"[{words.number(stats.low, 9)}, {words.number(stats.high, 9)}]"
-                run.find("bound", "warning", flow, f"{self} is broken by a later cast: values span {found}. Cast first")
-
-        if flow.dtype is not clipped_as and flow.dtype.bits <= clipped_as.bits and flow.dtype.kind != "complex":
-            measured = flow.measured()
-            run.then(judge)
+            if stats.finite and (stats.low < low - slack * abs(low) or stats.high > high + slack * abs(high)):
+                broken.append(BrokenRange(flow.each, context.label, stats.low, stats.high))
+        return Outcome(evidence=broken)

@@ -1,21 +1,23 @@
 """Answers "can this go to float16 or fp8?" for several types at once, in at most two passes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 
-from tensorcheck.core import words
+from tensorcheck.checks.changes import CastEffect, Flushed
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import E8M0, Array, DType
-from tensorcheck.core.report import Entry
-from tensorcheck.core.wide import Norm
-from tensorcheck.jobs import nonfinite
-from tensorcheck.jobs.pipeline.flow import Flow, Results, without_missing
-from tensorcheck.jobs.pipeline.run import Run, Step
-from tensorcheck.jobs.pipeline.steps.cast import exclude_flag
+from tensorcheck.core.wide import Norm, Number
+from tensorcheck.jobs.pipeline.flow import Flow, Question, without_missing
+from tensorcheck.jobs.pipeline.results import Previewed, Trial, TriedTensor
+from tensorcheck.jobs.pipeline.step import Ask, Changing, Context, HandOn, Outcome, Process
+from tensorcheck.measure.probes import Results
 from tensorcheck.numerics.cast import Overflow
 from tensorcheck.numerics.decode import decode, flat
 from tensorcheck.numerics.loss import Loss, loss_of
+from tensorcheck.numerics.pattern import Marks
 from tensorcheck.numerics.stats import Stats
+
+_CAVEAT = "Only stored values were checked. Activations were not, and may still overflow"
 
 
 def _losses(dtype: DType, missing: Array | None, trials: list[tuple[DType, float]], block: Array, box: Box) -> Results:
@@ -27,69 +29,70 @@ def _is_scaled_in_practice(dtype: DType) -> bool:
     return dtype.kind == "float" and dtype.bits <= 8 and dtype is not E8M0
 
 
-class Preview(Step):
+class Preview(Changing):
     title = "cast"
+    takes_integers = True
 
     def __init__(self, targets: Sequence[DType], overflow: Overflow) -> None:
         self.targets, self.overflow = list(dict.fromkeys(targets)), overflow
 
-    def plan(self, run: Run, entry: Entry) -> None:
-        flows = run.changeable(self, casting=True)
-        measured = {flow: flow.measured() for flow in flows}
-        small = [target for target in self.targets if _is_scaled_in_practice(target)]
+    def run(self, flows: Sequence[Flow], context: Context) -> Process:
+        chosen = self.chosen(flows, context)
+        measurements = [flow.measurement for flow in chosen]
+        small = list(filter(_is_scaled_in_practice, self.targets))
         if small:
-            run.settle()  # A scale needs the tensor's largest value.
-        readings = {}
-        for flow in flows:
-            absmax = float(measured[flow].value.stats.absmax)
-            trials = [(target, 1.0) for target in self.targets] + [(t, absmax / t.largest or 1.0) for t in small]
-            readings[flow] = flow.probe(partial(_losses, flow.dtype, flow.missing, trials), [Loss()] * len(trials))
-        files = {flow.each.file for flow in run.flows}
-        stored = [{tensor.tie or tensor: tensor.nbytes for tensor in file.tensors} for file in files]
-        size = sum(sum(sizes.values()) for sizes in stored)
+            readings = yield Ask(measurements)  # A scale needs the tensor's largest value.
+        questions = {}
+        for flow in chosen:
+            trials = [(target, 1.0) for target in self.targets]
+            trials += [(target, float(readings.stats(flow).absmax) / target.largest or 1.0) for target in small]
+            probe = partial(_losses, flow.dtype, flow.missing, trials)
+            questions[flow] = Question(flow, probe, Results(Loss() for _ in trials))
+        readings = yield HandOn([*measurements, *questions.values()])
 
-        def judge() -> None:
-            norms = {flow: reading.value.stats.norm for flow, reading in measured.items()}
-            entry.update(bytes=size, targets=[])
-            for position, target in enumerate(self.targets):
-                plain = {flow: reading.value[position] for flow, reading in readings.items()}
-                at = len(self.targets) + small.index(target) if target in small else None
-                scaled = {flow: reading.value[at] for flow, reading in readings.items() if at is not None}
-                rows: list[Entry] = [
-                    {"file": flow.path, "name": flow.name, "absmax": measured[flow].value.stats.absmax}
-                    | _figures(plain[flow], scaled.get(flow), norms[flow])
-                    for flow in flows
-                ]
-                totals = [reduce(Loss.merge, losses.values()) if losses else None for losses in (plain, scaled)]
-                entry["targets"].append(
-                    {
-                        "dtype": target.name,
-                        "bytes": size + sum(target.bytes_for(f.tensor.size) - f.tensor.nbytes for f in flows),
-                        **_figures(totals[0] or Loss(), totals[1], Norm.over(norms.values())),
-                        "exclude": [flow.name for flow in flows if plain[flow].overflow],
-                        "tensors": sorted(rows, key=lambda row: (-row["overflow"], -row["relative_error"])),
-                    }
-                )
-                if len(self.targets) > 1:  # With one, the cast itself follows and has the last word.
-                    self._report(run, target, plain, {flow: measured[flow].value.stats for flow in flows})
+        def losses(position: int) -> dict[Flow, Loss]:
+            return {flow: readings[question][position] for flow, question in questions.items()}
 
-        run.then(judge)
-        run.report.notes.append("Only stored values were checked. Activations were not, and may still overflow")
+        stats, size = {flow: readings.stats(flow) for flow in chosen}, _stored_bytes(flows)
+        targets, evidence = [], list[object]()
+        for position, target in enumerate(self.targets):
+            scaled = losses(len(self.targets) + small.index(target)) if target in small else {}
+            targets.append(_trial(target, size, stats, losses(position), scaled))
+            if len(self.targets) > 1:  # With one, the cast itself follows and has the last word.
+                evidence += self._effects(target, stats, losses(position))
+        return Outcome(Previewed(self.title, size, targets), evidence, [_CAVEAT])
 
-    def _report(self, run: Run, target: DType, losses: dict[Flow, Loss], stats: dict[Flow, Stats]) -> None:
+    def _effects(self, target: DType, stats: Mapping[Flow, Stats], losses: Mapping[Flow, Loss]) -> Iterator[object]:
+        label = f"cast to {target}"
         for flow, loss in losses.items():
-            if loss.overflow:
-                held = nonfinite.counted(stats[flow]) or f"values up to {words.number(stats[flow].absmax)}"
-                message = f"{target} cannot hold {words.count(loss.overflow, 'value')} (it has {held})"
-                severity = "error" if self.overflow == "error" else "warning"
-                run.find("overflow", severity, flow, f"{message}. Pass {exclude_flag(flow.name)}")  # type: ignore[arg-type]
+            beyond = Marks(loss.overflow - loss.imaginary)
+            yield CastEffect(flow.each, label, target, self.overflow, stats[flow], beyond, Marks(loss.imaginary))
+            yield Flushed(flow.each, label, loss.flushed)
 
 
-def _figures(loss: Loss, scaled: Loss | None, norm: Norm) -> Entry:
-    return {
-        "overflow": loss.overflow,
-        "flushed": loss.flushed,
-        "relative_error": loss.error.relative_to(norm),
-        "max_error": loss.largest_error,
-        "scaled_relative_error": scaled.error.relative_to(norm) if scaled else None,
-    }
+def _stored_bytes(flows: Sequence[Flow]) -> int:
+    files = {flow.each.file for flow in flows}
+    sizes = {(file, tensor.tie or tensor): tensor.nbytes for file in files for tensor in file.tensors}
+    return sum(sizes.values())
+
+
+def _trial(
+    target: DType, size: int, stats: Mapping[Flow, Stats], plain: Mapping[Flow, Loss], scaled: Mapping[Flow, Loss]
+) -> Trial:
+    rows = [
+        TriedTensor(flow.path, flow.name, stats[flow].absmax, *_figures(loss, scaled.get(flow), stats[flow].norm))
+        for flow, loss in plain.items()
+    ]
+    total_scaled = reduce(Loss.merge, scaled.values()) if scaled else None
+    return Trial(
+        target.name,
+        size + sum(target.bytes_for(flow.tensor.size) - flow.tensor.nbytes for flow in plain),
+        *_figures(reduce(Loss.merge, plain.values()), total_scaled, Norm.over(stats.values())),
+        exclude=[row.name for row in rows if row.overflow],
+        tensors=sorted(rows, key=lambda row: (-row.overflow, -row.relative_error)),
+    )
+
+
+def _figures(loss: Loss, scaled: Loss | None, norm: Norm) -> tuple[int, int, float, Number, float | None]:
+    if_scaled = scaled.error.relative_to(norm) if scaled else None
+    return loss.overflow, loss.flushed, loss.error.relative_to(norm), loss.largest_error, if_scaled

@@ -1,66 +1,28 @@
-"""What a scan demands of tensors, and the tensorcheck.toml that can say so."""
+"""Reads a policy from tensorcheck.toml."""
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from tensorcheck.core import globs, words
-from tensorcheck.core.dtypes import DType, parse_dtype
+from tensorcheck.checks.policy import FORBIDDABLE, KINDS, Policy, PolicyRule
+from tensorcheck.core import words
+from tensorcheck.core.dtypes import parse_dtype
 from tensorcheck.core.errors import UsageError, cause_of
-from tensorcheck.core.report import Severity
-from tensorcheck.jobs.nonfinite import KINDS
 
 if TYPE_CHECKING:
-    from tensorcheck.core.conditions import Condition
+    from tensorcheck.checks.conditions import Condition
 
 FILE_NAME = "tensorcheck.toml"
-FORBIDDABLE = ("all-zero", "zero-rows")
-
-
-class Rule(NamedTuple):
-    """Checks and exceptions for the tensors that match."""
-
-    files: Sequence[str] = ()
-    tensors: Sequence[str] = ()
-    conditions: Sequence["Condition"] = ()
-    allow: Sequence[str] = ()  # Kinds of NaN or Inf.
-    fixed_mask: bool = False
-    forbid: Sequence[str] = ()
-    dtypes: Sequence[DType] = ()
-    shape: Sequence[int | str] | None = None
-    required: bool = False
-    severity: Severity = "error"  # Of this rule's own checks. It never softens a NaN.
-    label: str = ""  # How a report names it. Only a labelled rule is reported if it matches nothing.
-
-    def covers_name(self, name: str) -> bool:
-        return not self.tensors or globs.matches_any(name, self.tensors)
-
-
-class Policy(NamedTuple):
-    rules: Sequence[Rule] = ()
-    allow_fill: bool = False
-    max_global_norm: float | None = None
-    strict: bool = False
-    paths: Sequence[str] = ()
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    exclude_files: Sequence[str] = ()
-    assume_dtype: DType | None = None
-    source: str | None = None  # The file that it was read from.
-
-    def covers_file(self, rule: Rule, path: str) -> bool:
-        if rule.files and self.source and "://" not in path:
-            path = os.path.relpath(path, os.path.dirname(self.source) or ".")
-        return not rule.files or any(globs.matches_path(path, pattern) for pattern in rule.files)
 
 
 def find_policy_file() -> str | None:
     """The nearest one, from the working directory upwards."""
     folder = os.getcwd()
     while not os.path.lexists(path := os.path.join(folder, FILE_NAME)):
-        if folder == (folder := os.path.dirname(folder)):
+        if folder == os.path.dirname(folder):
             return None
+        folder = os.path.dirname(folder)
     return os.path.relpath(path)
 
 
@@ -129,24 +91,25 @@ def _each(read: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
 
 
 def _condition(value: Any) -> "Condition":
-    from tensorcheck.core.conditions import Condition
+    from tensorcheck.checks.conditions import Condition
 
     return Condition(_text(value))
 
 
-def _rules(tables: Any) -> list[Rule]:
+def _rules(tables: Any) -> list[PolicyRule]:
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise UsageError("must be written [[rule]], with double brackets")
     rules = []
     for number, table in enumerate(tables, 1):
         try:
-            rule = Rule(**_fields(table, _RULE_KEYS, misplaced=_POLICY_KEYS, belongs="above the first [[rule]]"))
+            rule = PolicyRule(**_fields(table, _RULE_KEYS, misplaced=_POLICY_KEYS, belongs="above the first [[rule]]"))
             if table.keys() <= {"files", "tensors", "severity"}:
                 raise UsageError("it checks and allows nothing")
         except UsageError as error:
             raise UsageError(f"{number}: {error}") from None
         patterns = ", ".join([*rule.files, *rule.tensors])
-        rules.append(rule._replace(label=f"rule {number}" + (f" ({patterns})" if patterns else "")))
+        label = f"rule {number} ({patterns})" if patterns else f"rule {number}"
+        rules.append(rule._replace(label=label, in_file=True))
     return rules
 
 

@@ -1,11 +1,13 @@
 """Checks that follow a tensor's first axis, and so read it in an order of their own."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from tensorcheck.core import boxes
 from tensorcheck.core.source import Fetcher
 from tensorcheck.core.tensor import Tensor
-from tensorcheck.jobs.measure import read_block
+from tensorcheck.measure.engine import read_block
 from tensorcheck.numerics.decode import decode
 from tensorcheck.numerics.pattern import Marks
 
@@ -31,8 +33,14 @@ def stray_nans(tensor: Tensor) -> Marks:
     return Marks(total, min(firsts, default=None))
 
 
-def zero_rows(tensor: Tensor) -> tuple[int, list[int]]:
-    """How many indices of the first axis have only zeros, and the first few."""
+class ZeroRows(NamedTuple):
+    """The indices of the first axis that have only zeros."""
+
+    total: int = 0
+    first: tuple[int, ...] = ()  # A few.
+
+
+def zero_rows(tensor: Tensor) -> ZeroRows:
     everything, tile, fetcher = boxes.whole(tensor.shape), tensor.source.tile, Fetcher()
     total, named = 0, list[int]()
     for (rows,) in boxes.grid(everything[:1], tile[:1]):
@@ -44,4 +52,4 @@ def zero_rows(tensor: Tensor) -> tuple[int, list[int]]:
                 break
         total += int(empty.sum())
         named += (np.flatnonzero(empty)[: _ROWS_NAMED - len(named)] + rows.start).tolist()
-    return total, named
+    return ZeroRows(total, tuple(named))

@@ -3,7 +3,7 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
-from tensorcheck.core.conditions import Condition
+from tensorcheck.checks.conditions import Condition
 from tensorcheck.core.errors import UsageError
 
 ENTRY = {

@@ -1,0 +1,1 @@
+"""The policy, and the rules: pure functions from results to findings, which `table` lists."""

@@ -1,0 +1,98 @@
+"""The rules on NaN, Inf and values that are not there. They hold for every tensor."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from tensorcheck.checks.breach import Breach, error, warning
+from tensorcheck.checks.policy import Policy
+from tensorcheck.core import words
+from tensorcheck.core.entries import TensorEntry
+from tensorcheck.core.selection import Selected
+from tensorcheck.core.tensor import Tensor
+from tensorcheck.measure.locate import mark_nonfinite
+from tensorcheck.numerics.decode import NONFINITE_KINDS
+from tensorcheck.numerics.pattern import Location, Marks
+from tensorcheck.numerics.stats import Stats
+
+_LABELS = {"nan": "NaN", "+inf": "+Inf", "-inf": "-Inf"}
+
+Occasion = Literal["stored", "check", "after", "scale", "result"]
+_WORDINGS: dict[Occasion, str] = {
+    "stored": "{found}",
+    "check": "{step} found {found}",
+    "after": "after {step} it holds {found}",
+    "scale": "{step} cannot scale {found}",
+    "result": "the result still holds {found}, from the input",
+}
+
+
+class NonFinite(NamedTuple):
+    """Some kinds of NaN and Inf in a tensor, and when they were met."""
+
+    each: Selected
+    stats: Stats
+    kinds: tuple[str, ...]
+    location: Location
+    occasion: Occasion = "stored"
+    step: str = ""
+
+
+class Strays(NamedTuple):
+    """NaN outside a fixed mask."""
+
+    each: Selected
+    marks: Marks
+
+
+class Examined(NamedTuple):
+    """All that is known of a tensor's values."""
+
+    each: Selected
+    tensor: Tensor  # As it is now, if a pipeline has changed it.
+    stats: Stats
+    entries: Sequence[TensorEntry]  # One for each of its names.
+    found: NonFinite | None = None
+    forbidden: NonFinite | None = None  # The part of `found` that the policy does not allow.
+    strays: Strays | None = None
+
+    @property
+    def unwritten_as(self) -> str | None:
+        """The kind of NaN or Inf that readers get for values that were never written."""
+        stored = self.each.tensor
+        if not stored.gaps or stored.gaps.are_values or not stored.dtype.inexact:
+            return None
+        return next((kind for kind in NONFINITE_KINDS if mark_nonfinite(stored.dtype, [kind], stored.gaps.fill)), None)
+
+
+def counted(stats: Stats, kinds: Collection[str] = NONFINITE_KINDS) -> str:
+    """As in "3 NaN and 1 +Inf"."""
+    return words.listing([f"{n:,} {_LABELS[kind]}" for kind, n in stats.by_kind.items() if n and kind in kinds])
+
+
+def nonfinite(bad: NonFinite, policy: Policy) -> Iterator[Breach]:
+    total, size = sum(bad.stats.by_kind[kind] for kind in bad.kinds), bad.each.tensor.size
+    share = f"({words.percent(total, size)})" if 1 < total < size else ""
+    found = " ".join(filter(None, (counted(bad.stats, bad.kinds), share, bad.location.where)))
+    yield error(bad.each, _WORDINGS[bad.occasion].format(found=found, step=bad.step))
+
+
+def outside_mask(strays: Strays, policy: Policy) -> Iterator[Breach]:
+    total, first = strays.marks
+    yield error(strays.each, f"{total:,} NaN outside the fixed mask, first at {words.index(first or ())}")
+
+
+def only_fill(seen: Examined, policy: Policy) -> Iterator[Breach]:
+    if policy.allow_fill and seen.tensor.nan_is_fill and seen.stats.nan and not (seen.stats.finite or seen.forbidden):
+        yield warning(seen.each, "it holds only NaN, its fill value")
+
+
+def unwritten(seen: Examined, policy: Policy) -> Iterator[Breach]:
+    stored = seen.each.tensor
+    if not stored.gaps or stored.gaps.are_values:
+        return
+    gaps = stored.gaps
+    message = f"{gaps.size:,} of {words.count(stored.size, 'value')} never written, first at {words.index(gaps.first)}"
+    if (kind := seen.unwritten_as) and not policy.allow_fill and kind not in policy.allowed(seen.each):
+        yield error(seen.each, f"{message}. Readers will get {_LABELS[kind]} there")
+    else:
+        yield warning(seen.each, message)

@@ -1,0 +1,76 @@
+"""CRC-32s of runs of bytes, taken as the blocks are read, in any order, and joined afterwards."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from tensorcheck.core.source import Store
+
+CORRUPT = "corrupt: the data does not match its CRC-32. Download or copy the file again"
+
+# Polynomials as CRC-32 holds them: the highest bit is the constant term.
+_MODULUS, _ONE, _X_TO_THE_8 = 0xEDB88320, 1 << 31, 1 << 23
+
+
+class Checksum(NamedTuple):
+    """What a file says the CRC of some of its bytes is."""
+
+    store: "Store"
+    start: int
+    stop: int
+    crc: int
+
+
+class Run(NamedTuple):
+    """The CRC of some bytes, as they were read."""
+
+    start: int
+    stop: int
+    crc: int = 0
+
+    def extended(self, data: Any) -> "Run":
+        import deflate
+
+        return Run(self.start, self.stop + len(data), deflate.crc32(data, self.crc))
+
+
+def chain(checksum: Checksum, runs: Iterable[Run]) -> tuple[list[Run], list[range]]:
+    """Runs that do not overlap, in order, and the offsets that they leave out."""
+    chosen, gaps, position = [], [], checksum.start
+    for run in sorted(runs, key=lambda run: (run.start, -run.stop)):
+        if run.start > position:
+            gaps.append(range(position, run.start))
+        if run.start >= position:
+            chosen.append(run)
+            position = run.stop
+    if position < checksum.stop:
+        gaps.append(range(position, checksum.stop))
+    return chosen, gaps
+
+
+def joined(runs: Iterable[Run]) -> int:
+    """The CRC of runs that follow each other. Bytes that come after a CRC multiply it by a power of x."""
+    crc = 0
+    for run in runs:
+        crc = run.crc ^ (_product(crc, _shift(run.stop - run.start)) if crc else 0)
+    return crc
+
+
+def _product(a: int, b: int) -> int:
+    product = 0
+    for bit in reversed(range(32)):
+        if a >> bit & 1:
+            product ^= b
+        b = b >> 1 ^ (_MODULUS if b & 1 else 0)
+    return product
+
+
+@lru_cache(maxsize=1024)
+def _shift(size: int) -> int:
+    """x to the power of the bits in `size` bytes."""
+    if not size:
+        return _ONE
+    half = _shift(size // 2)
+    square = _product(half, half)
+    return _product(square, _X_TO_THE_8) if size % 2 else square

@@ -1,0 +1,83 @@
+"""Tensors and files as a report lists them.
+
+As in every body of a report, the fields are the JSON's. One whose default is None is left out while it is None,
+and a trailing underscore is dropped.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tensorcheck.core.tensor import Role
+from tensorcheck.core.wide import Number
+
+
+class Bin(NamedTuple):
+    exponent: int
+    count_: int
+
+
+class TensorEntry(NamedTuple):
+    """Its fields are also the names that conditions use."""
+
+    name: str
+    role: Role
+    dtype: str
+    shape: list[int]
+    elements: int
+    nan: int
+    posinf: int
+    neginf: int
+    missing: int
+    unwritten: int
+    zeros: int
+    subnormal: int
+    min: Number | None
+    max: Number | None
+    absmax: Number | None
+    mean: Number | None
+    std: Number | None
+    l2: Number
+    first_nonfinite: list[int] | None
+    stored_as: str | None = None
+    encoding: str | None = None
+    histogram: Sequence[Bin] | None = None
+    same_as: str | None = None
+    allowed: str | None = None
+    left_alone: str | None = None
+    file: str | None = None
+    values: Sequence[Any] | None = None  # The first few.
+
+    @property
+    def nonfinite(self) -> int:
+        return self.nan + self.posinf + self.neginf
+
+
+class Skipped(NamedTuple):
+    name: str
+    reason: str
+
+
+class FileEntry(NamedTuple):
+    path: str
+    format: str
+    tensors: Sequence[TensorEntry]
+    skipped: Sequence[Skipped]
+
+
+class Totals(NamedTuple):
+    """A tensor with several names counts once."""
+
+    tensors: int
+    elements: int
+    nan: int
+    posinf: int
+    neginf: int
+    missing: int
+    unwritten: int
+    bytes: int
+    l2: Number
+    global_norm: Number
+
+    @property
+    def nonfinite(self) -> int:
+        return self.nan + self.posinf + self.neginf

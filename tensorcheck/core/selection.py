@@ -1,0 +1,54 @@
+"""Which tensors a command works on."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorcheck.core import globs
+from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+
+
+@dataclass(slots=True, eq=False)
+class Selected:
+    """One stored tensor, with each of its selected names."""
+
+    file: TensorFile
+    tensor: Tensor
+    names: list[Tensor]  # `tensor` is the first.
+    opted_in: bool  # Named exactly, or the only tensor of its file.
+
+    @property
+    def is_clipped(self) -> bool:
+        """Whether a clip would change it, so that it is part of the global norm."""
+        tensor = self.tensor
+        return tensor.dtype.inexact and (tensor.role == "data" or (self.opted_in and tensor.role != "index"))
+
+
+class Selection(NamedTuple):
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    exclude_files: Sequence[str] = ()
+    read: ReadOptions = ReadOptions()
+
+    def selects(self, name: str) -> bool:
+        wanted = not self.include or globs.matches_any(name, self.include)
+        return wanted and not (self.exclude and globs.matches_any(name, self.exclude))
+
+    def may_reach(self, name: str) -> bool:
+        """Whether an unreadable member, which may be a whole group, could hold a selected tensor."""
+        prefixes = (re.split(r"[*?[]", pattern)[0] for pattern in self.include)
+        beneath = any(prefix.startswith((f"{name}/", f"{name}.")) or name.startswith(prefix) for prefix in prefixes)
+        return self.selects(name) or (beneath and not globs.matches_any(name, self.exclude))
+
+    def within(self, file: TensorFile) -> Iterator[Selected]:
+        groups: dict[object, list[Tensor]] = {}
+        for tensor in file.tensors:
+            groups.setdefault(tensor.tie or tensor, []).append(tensor)
+        for names in groups.values():
+            opted_in = len(groups) == 1
+            if self.include or self.exclude:
+                names = [tensor for tensor in names if self.selects(tensor.name)]
+                opted_in = opted_in or any(tensor.name in self.include for tensor in names)
+            if names:
+                yield Selected(file, names[0], names, opted_in)

@@ -1,0 +1,81 @@
+"""What diff reports."""
+
+import math
+from collections.abc import Sequence
+from decimal import ROUND_CEILING, Context
+from typing import Any, NamedTuple
+
+from tensorcheck.checks.differences import Compared
+from tensorcheck.numerics.difference import Difference, Worst
+
+
+class WorstValue(NamedTuple):
+    error: float
+    index_: Sequence[int]
+    a: Any
+    b: Any
+
+
+class Enough(NamedTuple):
+    """Tolerances that would pass, each on its own."""
+
+    atol: float | None
+    rtol: float | None
+
+    @staticmethod
+    def for_(found: Difference) -> "Enough":
+        if found.unmatched.total:
+            return Enough(None, None)
+        return Enough(_rounded_up(found.absolute.error), _rounded_up(found.relative.error))
+
+
+class DiffEntry(NamedTuple):
+    name: str
+    file: str
+    dtypes: Sequence[str]
+    shape: Sequence[int]
+    elements: int
+    different: int
+    nonfinite: int
+    max_absolute: WorstValue | None
+    max_relative: WorstValue | None
+    relative_l2: float
+    passes_with: Enough
+
+
+class DiffTotals(NamedTuple):
+    tensors: int
+    elements: int
+    different: int
+
+
+class Diff(NamedTuple):
+    a: str
+    b: str
+    totals: DiffTotals
+    tensors: Sequence[DiffEntry]
+
+
+def entry_of(pair: Compared, found: Difference) -> DiffEntry:
+    return DiffEntry(
+        name=pair.name,
+        file=pair.a.file.path,
+        dtypes=[pair.a.tensor.dtype.name, pair.b.tensor.dtype.name],
+        shape=pair.a.tensor.shape,
+        elements=pair.a.tensor.size,
+        different=found.over.total + found.unmatched.total,
+        nonfinite=found.unmatched.total,
+        max_absolute=_described(found.absolute),
+        max_relative=_described(found.relative),
+        relative_l2=found.error.relative_to(found.reference),
+        passes_with=Enough.for_(found),
+    )
+
+
+def _described(worst: Worst) -> WorstValue | None:
+    return None if worst.at is None else WorstValue(worst.error, worst.at, worst.a, worst.b)
+
+
+def _rounded_up(error: float) -> float | None:
+    rounded = Context(prec=2, rounding=ROUND_CEILING).create_decimal(error * (1 + 1e-12))
+    return float(rounded) if math.isfinite(error) else None

@@ -1,0 +1,85 @@
+"""Decides what is written where, and refuses a bad destination before any data is read."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tensorcheck.core.errors import UsageError
+from tensorcheck.core.locations import Url
+from tensorcheck.formats import table
+from tensorcheck.jobs.inputs import Inputs
+
+
+class Destination(NamedTuple):
+    out: str | None = None
+    in_place: bool = False
+    force: bool = False
+
+    @property
+    def writes(self) -> bool:
+        return self.in_place or self.out is not None
+
+    @property
+    def is_named_like_a_file(self) -> bool:
+        return self.out is not None and self.out.lower().endswith(table.EXTENSIONS) and not os.path.isdir(self.out)
+
+
+class Places(NamedTuple):
+    outputs: Mapping[str, str]  # By each input's path.
+    folder: str | None = None
+
+
+def places_for(destination: Destination, paths: Sequence[str], inputs: Inputs) -> Places:
+    found, out = inputs.found, destination.out
+    everything = [*inputs.files.values(), *(index.located for index in found.indexes), *found.others]
+    everything += [second for second, _ in found.repeats]
+    if destination.in_place:
+        for located in inputs.files.values():
+            _refuse_link(located.path, located.relative)
+        return Places({each.path: each.path for each in everything})
+    if out is None:
+        return Places({})
+    if "://" in out:
+        raise UsageError("remote files are only read: write to a local path, and upload that")
+    if not out:
+        raise UsageError("-o needs a path")
+    files = [file.path for file in inputs.files]
+    may_be_file = list(paths) == files and not out.endswith("/") and not os.path.isdir(out)
+    if len(files) == 1 and (destination.is_named_like_a_file or may_be_file):
+        places = Places({files[0]: out})
+    elif destination.is_named_like_a_file:
+        raise UsageError(f"there are {len(files)} inputs, so -o must name a folder, not {out}")
+    else:
+        places = Places({each.path: os.path.join(out, each.relative) for each in everything}, out)
+    if os.path.lexists(out.rstrip("/") or "/") and not destination.force:
+        raise UsageError(f"{out} exists. Pass --force to replace it")
+    if places.folder and os.path.exists(out.rstrip("/")) and not os.path.isdir(out):
+        raise UsageError(f"{out} is a file, but there are several outputs: name a folder")
+    _refuse_clashes(places.outputs, [each.path for each in everything])
+    return places
+
+
+def _refuse_clashes(outputs: Mapping[str, str], met: Sequence[str]) -> None:
+    sources = {os.path.realpath(path) for path in met} | {_link_itself(path) for path in met}
+    taken: dict[str, str] = {}
+    for path, place in outputs.items():
+        if _link_itself(place) in sources:
+            raise UsageError(f"{place} is one of the inputs. Pass --in-place to change the inputs")
+        if os.path.exists(place) and not os.path.isfile(place):
+            raise UsageError(f"{place} is not a regular file")
+        if (first := taken.setdefault(os.path.normpath(place), path)) != path:
+            raise UsageError(f"{path} and {first} would both be written to {place}")
+
+
+def _link_itself(path: str) -> str:
+    """The entry that a rename would replace: its folder is resolved, but not its last part."""
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+
+def _refuse_link(path: str, relative: str) -> None:
+    if isinstance(path, Url):
+        raise UsageError(f"{path} is remote, and remote files are only read. Write a local copy with -o")
+    for _ in relative.split(os.sep):
+        if os.path.islink(path):
+            raise UsageError(f"{path} is a symbolic link, which may lead into a shared cache. Write a copy with -o")
+        path = os.path.dirname(path)

@@ -1,0 +1,99 @@
+"""What a step is: a generator that asks questions about flows, hands on new flows, and returns its result."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Generator, Sequence
+from typing import Any, NamedTuple
+
+from tensorcheck.checks.policy import Policy
+from tensorcheck.core.errors import UsageError
+from tensorcheck.core.selection import Selected
+from tensorcheck.jobs.pipeline.flow import Flow, Question
+from tensorcheck.jobs.pipeline.readings import Readings
+from tensorcheck.jobs.pipeline.results import StepResult
+
+
+class Settings(NamedTuple):
+    policy: Policy = Policy()
+    everything: bool = False  # Whether optimizer state, and integers in a cast, are changed too.
+    check_each: bool = False
+    numbered: bool = False  # Whether messages give a step's number.
+    writes: bool = False
+
+
+class Context(NamedTuple):
+    settings: Settings
+    number: int
+    label: str  # How messages name the step.
+
+
+class Ask(NamedTuple):
+    """The step cannot go on without the answers, so they cost a pass."""
+
+    questions: Sequence[Question[Any]]
+    label: str = "Measuring"
+
+
+class HandOn(NamedTuple):
+    """The next step may begin. The answers come with whichever pass is made next."""
+
+    questions: Sequence[Question[Any]]
+    changed: Sequence[Flow] = ()
+    at_end: Sequence["Step"] = ()  # Checks of the pipeline's result.
+
+
+class Outcome(NamedTuple):
+    result: StepResult | None = None  # For the report.
+    evidence: Sequence[object] = ()  # For the rules.
+    notes: Sequence[str] = ()
+    excused: Collection[Selected] = ()  # Tensors in which the step was asked to make NaN or Inf.
+
+
+Process = Generator[Ask | HandOn, Readings, Outcome]
+
+
+class Step(ABC):
+    title: str = ""
+
+    @abstractmethod
+    def run(self, flows: Sequence[Flow], context: Context) -> Process:
+        """May ask any number of times, and then hands on once."""
+
+    def reason_to_leave(self, flow: Flow, settings: Settings) -> str | None:
+        """Why this step does not apply to a tensor."""
+        return None
+
+
+class NothingToChange(UsageError):
+    pass
+
+
+class Changing(Step):
+    """A clip or a cast."""
+
+    takes_integers = False
+
+    def chosen(self, flows: Sequence[Flow], context: Context) -> list[Flow]:
+        reasons = {flow: self.reason_to_leave(flow, context.settings) for flow in flows}
+        if all(reasons.values()):
+            what = "; ".join(sorted(set(filter(None, reasons.values()))))
+            raise NothingToChange(f"{context.label} has nothing to change. What was selected is {what}")
+        return [flow for flow, reason in reasons.items() if not reason]
+
+    def reason_to_leave(self, flow: Flow, settings: Settings) -> str | None:
+        role = flow.tensor.role
+        if role == "index":
+            return "an index, which never changes"
+        if not flow.dtype.inexact and not self.takes_integers:
+            return "integer or bool, which a clip leaves alone"
+        if flow.each.opted_in:
+            return None
+        if role == "coordinate":
+            return "a coordinate, which its exact name in --include adds"
+        if role == "counter" or (role == "optimizer" and not flow.dtype.inexact):
+            return "a counter, which its exact name in --include adds"
+        if settings.everything:
+            return None
+        if role == "optimizer":
+            return "optimizer state, which --all adds"
+        # What an earlier cast made an integer was float data when it came in.
+        return None if flow.tensor.dtype.inexact else "integer or bool, which --all adds"

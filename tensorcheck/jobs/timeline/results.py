@@ -1,0 +1,45 @@
+"""What timeline reports."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from tensorcheck.core.report import Finding
+from tensorcheck.core.wide import Number
+
+Status = Literal["clean", "warning", "nonfinite", "unreadable"]
+
+
+class Turns(NamedTuple):
+    last_clean: str | None
+    first_warning: Finding | None
+    first_nonfinite: Finding | None
+
+
+class Checkpoint(NamedTuple):
+    path: str
+    step: int | None
+    status: Status
+    tensors: int
+    nonfinite_tensors: int
+    nan: int
+    inf: int
+    global_norm: Number
+
+
+class SeriesEntry(NamedTuple):
+    """Each list has None for a checkpoint that lacks the tensor."""
+
+    name: str
+    role: str
+    jumped: bool
+    parameter: str | None
+    inferred: bool
+    absmax: Sequence[float | None]
+    l2: Sequence[float | None]
+    nonfinite: Sequence[int | None]
+
+
+class Timeline(NamedTuple):
+    timeline: Turns
+    checkpoints: Sequence[Checkpoint]
+    series: Sequence[SeriesEntry]

@@ -1,0 +1,60 @@
+"""Finds where some of a tensor's values are. It is read again, but no further than it takes."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+import numpy as np
+
+from tensorcheck.core import boxes
+from tensorcheck.core.boxes import Box
+from tensorcheck.core.dtypes import Array, DType
+from tensorcheck.core.errors import ReadError
+from tensorcheck.core.source import Fetcher, Source
+from tensorcheck.core.tensor import Tensor
+from tensorcheck.measure.engine import read_block
+from tensorcheck.measure.probes import Measured
+from tensorcheck.numerics.decode import decode, nonfinite
+from tensorcheck.numerics.pattern import Location, Pattern
+from tensorcheck.storage.stores import CHANGED
+
+
+def _pattern(source: Source, mark: Callable[[Array], Array], total: int, region: Box) -> Pattern:
+    pattern, fetcher = Pattern(source.shape, total), Fetcher()
+    fetcher.expect(source.extent(region))
+    for box in source.blocks():
+        if pattern.needs(box) and boxes.overlap(box, region) is not None:
+            pattern.add(mark(read_block(source, box, fetcher)), box)
+    return pattern
+
+
+def mark_nonfinite(dtype: DType, kinds: Collection[str], block: Array) -> Array:
+    return nonfinite(decode(block, dtype), kinds)
+
+
+def locate_nonfinite(tensor: Tensor, measured: Measured, kinds: Collection[str]) -> Location:
+    total = sum(measured.stats.by_kind[kind] for kind in kinds)
+    if total == tensor.size:
+        return Location((0,) * len(tensor.shape), "everywhere" if total > 1 else "")
+    mark = partial(mark_nonfinite, tensor.dtype, kinds)
+    pattern = Pattern(tensor.shape, total)
+    if measured.suspect is not None:
+        pattern = _pattern(tensor.source, mark, total, measured.suspect)
+    if tensor.gaps and tensor.gaps.are_values and mark(tensor.gaps.fill):
+        first = min(tensor.gaps.first, pattern.first or tensor.gaps.first)
+        return Location(first, f"from the fill value of absent chunks, first at {list(first)}")
+    if pattern.first is None:
+        raise ReadError(CHANGED)
+    return pattern.location()
+
+
+def locate_above(tensor: Tensor, limit: float) -> str:
+    """Where the values of a greater magnitude are, in words."""
+
+    def mark(block: Array) -> Array:
+        return np.asarray(np.abs(decode(block, tensor.dtype)) > np.float64(limit))
+
+    source, fetcher = tensor.source, Fetcher()
+    total = sum(int(mark(read_block(source, box, fetcher)).sum()) for box in source.blocks())
+    if total in (0, tensor.size):
+        return "everywhere"
+    return _pattern(source, mark, total, boxes.whole(tensor.shape)).location().where
