@@ -12,7 +12,7 @@ from tensorcheck.checks.policy import Policy
 from tensorcheck.checks.runs import Jump
 from tensorcheck.checks.values import Examined, NonFinite, Strays
 from tensorcheck.core.entries import Totals
-from tensorcheck.core.inventory import Fate, Item
+from tensorcheck.core.inventory import Fate, Item, having
 from tensorcheck.core.report import Finding, Report
 
 Body = TypeVar("Body")
@@ -85,11 +85,10 @@ _BY_TYPE = {
 
 
 def judge(results: Iterable[object], policy: Policy) -> list[Finding]:
-    """Applies to each result all rules for its type. None is no result."""
+    """Applies to each result all rules for its type."""
     return [
         Finding(name, breach.severity, breach.file, breach.tensor, breach.message, result)
         for result in results
-        if result is not None
         for name, check in _BY_TYPE[type(result)]
         for breach in check(result, policy)
     ]
@@ -103,6 +102,6 @@ def conclude(
     notes: Sequence[str],
     policy: Policy,
 ) -> Report[Body]:
-    unread = [item for item in inventory if item.fate is Fate.NOT_READ]
+    unread = having(Fate.NOT_READ, inventory)
     report = Report(command, body, inventory, [*findings, *judge(unread, policy)], notes)
     return report.strictly() if policy.strict else report

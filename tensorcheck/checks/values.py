@@ -56,6 +56,13 @@ class Examined(NamedTuple):
     strays: Strays | None = None
 
     @property
+    def suspicions(self) -> Sequence[object]:
+        """What the rules of this module need to see. For most tensors that is nothing."""
+        if not (self.found or self.each.tensor.gaps):
+            return ()
+        return [part for part in (self.strays, self.forbidden, self) if part]
+
+    @property
     def unwritten_as(self) -> str | None:
         """The kind of NaN or Inf that readers get for values that were never written."""
         stored = self.each.tensor

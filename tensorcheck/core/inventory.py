@@ -1,5 +1,6 @@
 """What became of everything that a command met. The verdict and every output come from this."""
 
+from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
 
@@ -19,6 +20,10 @@ class Item(NamedTuple):
     file: str | None
     tensor: str | None
     message: str = ""
+
+
+def having(fate: Fate, items: Iterable[Item]) -> list[Item]:
+    return [item for item in items if item.fate is fate]
 
 
 def failed(file: str | None, tensor: str | None, message: str) -> Item:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Generic, Literal, NamedTuple, Self, TypeVar
 
-from tensorcheck.core.inventory import Fate, Item
+from tensorcheck.core.inventory import Fate, Item, having
 
 Severity = Literal["error", "warning"]
 Body = TypeVar("Body", covariant=True)
@@ -39,6 +39,10 @@ class Report(Generic[Body]):
     def errors(self) -> list[Item]:
         return self.with_fate(Fate.FAILED)
 
+    @cached_property
+    def unread(self) -> list[Item]:
+        return self.with_fate(Fate.NOT_READ)
+
     @property
     def failures(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "error"]
@@ -55,7 +59,7 @@ class Report(Generic[Body]):
         return self.status == "ok"
 
     def with_fate(self, fate: Fate) -> list[Item]:
-        return [item for item in self.inventory if item.fate is fate]
+        return having(fate, self.inventory)
 
     def strictly(self) -> Self:
         return replace(self, findings=[finding._replace(severity="error") for finding in self.findings])

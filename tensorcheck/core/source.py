@@ -51,7 +51,8 @@ Extent = tuple[Store, int, int]  # With the first offset, and the one past the l
 class Fetcher:
     """One thread's read buffer. What it returns is valid until its next fetch."""
 
-    def __init__(self) -> None:
+    def __init__(self, runs: dict[Checksum, Run] | None = None) -> None:
+        self.runs = {} if runs is None else runs  # One unbroken run of each checksum's bytes, until it is taken.
         self._buffer: Array = np.empty(0, np.uint8)
         self._spare: Fetcher | None = None
         self.expect(None)
@@ -62,7 +63,6 @@ class Fetcher:
         self._store: Store | None = None
         self._start = self._stop = 0
         self.decoded: tuple[Source, Box, Array] | None = None  # For sources that share one decoded block.
-        self.runs: dict[Checksum, Run] = {}  # One unbroken run of each checksum's bytes.
         if self._spare:
             self._spare.expect(None)
 
@@ -73,7 +73,7 @@ class Fetcher:
     @property
     def spare(self) -> "Fetcher":
         """A second buffer, for work that holds two blocks at once."""
-        self._spare = self._spare or Fetcher()
+        self._spare = self._spare or Fetcher(self.runs)
         return self._spare
 
     def fetch(self, store: Store, start: int, stop: int) -> Array:
@@ -92,11 +92,6 @@ class Fetcher:
         data = self.fetch(checksum.store, first, stop)
         self.runs[checksum] = run.extended(data[run.stop - first :])
         return data[start - first :]
-
-    def take_runs(self) -> list[tuple[Checksum, Run]]:
-        runs = [*self.runs.items(), *(self._spare.take_runs() if self._spare else ())]
-        self.runs = {}
-        return runs
 
     def _fill(self, store: Store, start: int, stop: int) -> None:
         if self._expected and self._expected[0] is store and 2 * (stop - start) <= store.read_ahead:

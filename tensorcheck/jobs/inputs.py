@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tensorcheck.core import globs, words
 from tensorcheck.core.errors import ReadError, cause_of
-from tensorcheck.core.inventory import Fate, Item, failed
+from tensorcheck.core.inventory import Fate, Item, failed, having
 from tensorcheck.core.locations import Url
 from tensorcheck.core.report import Finding
 from tensorcheck.core.selection import Selected, Selection
@@ -75,9 +75,9 @@ class Inputs(NamedTuple):
 
     def refusals(self, selected: Collection[Selected]) -> list[Item]:
         """Why the request makes no sense, unless that may be only because something cannot be read."""
-        if any(item.fate is Fate.FAILED for item in self.others()):
+        if having(Fate.FAILED, self.others()):
             return []
-        if unmatched := unmatched_includes(self.selection, self.names):
+        if self.selection.include and (unmatched := unmatched_includes(self.selection, self.names)):
             return unmatched
         if selected:
             return []
@@ -87,7 +87,7 @@ class Inputs(NamedTuple):
 
     def audit(self, engine: Engine, inventory: Sequence[Item] = ()) -> list[Item]:
         """After the last read: the files that have changed or are corrupt, apart from those that failed already."""
-        known = {item.file for item in inventory if item.fate is Fate.FAILED}
+        known = {item.file for item in having(Fate.FAILED, inventory)}
         files = [file for file in self.files if file.path not in known]
         changes = map_on_threads(_change_in, files, REMOTE_THREADS if engine.remote else 1)
         if changed := [item for item in changes if item]:

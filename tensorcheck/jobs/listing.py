@@ -5,61 +5,47 @@ from collections.abc import Collection, Iterable
 from tensorcheck.checks.values import Examined
 from tensorcheck.core.entries import Bin, FileEntry, Skipped, TensorEntry, Totals
 from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.core.wide import Norm, Number
+from tensorcheck.core.wide import Norm
 from tensorcheck.measure.probes import Measured
 
 
 def entry_of(tensor: Tensor, measured: Measured) -> TensorEntry:
     stats, _, counts = measured
-    low, high, absmax, mean, std, l2 = stats.summary()
+    unwritten = tensor.gaps.size if tensor.gaps and not tensor.gaps.are_values else 0
+    histogram = None if counts is None else [Bin(*pair) for pair in sorted(counts.items())]
+    # By position, as keywords would add a twentieth to a scan of many small tensors.
     return TensorEntry(
-        name=tensor.name,
-        role=tensor.role,
-        dtype=tensor.dtype.name,
-        shape=list(tensor.shape),
-        elements=tensor.size,
-        nan=stats.nan,
-        posinf=stats.posinf,
-        neginf=stats.neginf,
-        missing=stats.missing,
-        unwritten=tensor.gaps.size if tensor.gaps and not tensor.gaps.are_values else 0,
-        zeros=stats.zeros,
-        subnormal=stats.subnormal,
-        min=low,
-        max=high,
-        absmax=absmax,
-        mean=mean,
-        std=std,
-        l2=l2,
-        first_nonfinite=None,
-        stored_as=tensor.stored_as,
-        encoding=tensor.encoding,
-        histogram=None if counts is None else [Bin(*pair) for pair in sorted(counts.items())],
-    )
-
-
-def global_norm(examined: Iterable[Examined]) -> Number:
-    return Norm.over([seen.stats for seen in examined if seen.each.is_clipped]).value
+        tensor.name, tensor.role, tensor.dtype.name, list(tensor.shape), tensor.size,
+        stats.nan, stats.posinf, stats.neginf, stats.missing, unwritten, stats.zeros, stats.subnormal,
+        *stats.summary(), None, tensor.stored_as, tensor.encoding, histogram,
+    )  # fmt: skip
 
 
 def totals(examined: Collection[Examined]) -> Totals:
-    entries = [seen.entries[0] for seen in examined]
-    return Totals(
-        tensors=len(entries),
-        elements=sum(entry.elements for entry in entries),
-        nan=sum(entry.nan for entry in entries),
-        posinf=sum(entry.posinf for entry in entries),
-        neginf=sum(entry.neginf for entry in entries),
-        missing=sum(entry.missing for entry in entries),
-        unwritten=sum(entry.unwritten for entry in entries),
-        bytes=sum(seen.tensor.nbytes for seen in examined),
-        l2=Norm.over([seen.stats for seen in examined if seen.each.tensor.dtype.inexact]).value,
-        global_norm=global_norm(examined),
-    )
+    elements = nan = posinf = neginf = missing = unwritten = nbytes = 0
+    floats, clipped = [], []
+    for each, tensor, stats, entries, *_ in examined:  # One loop, since there may be a million.
+        elements += tensor.size
+        nan += stats.nan
+        posinf += stats.posinf
+        neginf += stats.neginf
+        missing += stats.missing
+        unwritten += entries[0].unwritten
+        nbytes += tensor.nbytes
+        if each.tensor.dtype.inexact:
+            floats.append(stats)
+            if each.is_clipped:
+                clipped.append(stats)
+    l2 = Norm.over(floats).value
+    global_norm = l2 if len(clipped) == len(floats) else Norm.over(clipped).value
+    return Totals(len(examined), elements, nan, posinf, neginf, missing, unwritten, nbytes, l2, global_norm)
 
 
-def file_entries(files: Iterable[TensorFile], examined: Iterable[Examined]) -> list[FileEntry]:
-    entries = {name: entry for seen in examined for name, entry in zip(seen.each.names, seen.entries, strict=True)}
+def file_entries(files: Iterable[TensorFile], examined: Collection[Examined]) -> list[FileEntry]:
+    entries = {seen.each.tensor: seen.entries[0] for seen in examined}
+    for seen in examined:
+        if len(seen.entries) > 1:
+            entries.update(zip(seen.each.names, seen.entries, strict=True))
     return [
         FileEntry(
             path=file.path,

@@ -47,7 +47,7 @@ def scan(inputs: Inputs, policy: Policy, engine: Engine, *, detail: bool = False
     failures = {name: why.message for each, why in outcomes.items() if isinstance(why, Failure) for name in each.names}
     totals = listing.totals(examined.values())
 
-    results: list[object] = [part for seen in examined.values() for part in (seen.strays, seen.forbidden, seen)]
+    results: list[object] = [part for seen in examined.values() for part in seen.suspicions]
     results.append(totals)
     for rule in policy.rules:
         results += apply_rule(rule, policy, inputs.files, examined, totals.global_norm)

@@ -85,9 +85,10 @@ def run_task(task: Task) -> Done:
             block = job.source.read(box, fetcher)
         except Exception as error:  # Each format's library has errors of its own.
             results[position] = Failure(cause_of(error))
+            fetcher.runs.clear()
             continue
-        for checksum, run in fetcher.take_runs():
-            runs.append((position, checksum, run))
+        while fetcher.runs:
+            runs.append((position, *fetcher.runs.popitem()))
         _merge(results, position, job.work(block, box))
         nbytes += min(block.nbytes, job.nbytes)
     fetcher.expect(None)

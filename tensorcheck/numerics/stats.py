@@ -108,9 +108,10 @@ class Stats(NamedTuple):
         """min, max, absmax, mean, std and l2."""
         if not self.finite:
             return None, None, None, None, None, 0.0
-        mean = wide.ldexp(self.pivot + self.offset, self.exponent)
-        std = wide.ldexp(math.sqrt(self.deviation / self.finite), self.exponent)
-        return self.low, self.high, self.absmax, mean, std, wide.ldexp(math.sqrt(self.squares), self.exponent)
+        mean, std, l2 = self.pivot + self.offset, math.sqrt(self.deviation / self.finite), math.sqrt(self.squares)
+        if not self.exponent:
+            return self.low, self.high, self.absmax, mean, std, l2
+        return self.low, self.high, self.absmax, *(wide.ldexp(value, self.exponent) for value in (mean, std, l2))  # type: ignore[return-value]
 
 
 def measure(block: Array, dtype: DType, missing: Array | None = None) -> Stats:

@@ -13,6 +13,7 @@ from tensorcheck.core.report import Finding, Report
 from tensorcheck.render.page import ViewOptions
 
 SCHEMA = 1
+_AS_IS = (int, str)
 
 
 def render(report: Report[Any], options: ViewOptions) -> str:
@@ -43,7 +44,7 @@ def keys_of(record: Any) -> list[tuple[str, bool]]:
 
 def _plain(value: Any) -> Any:
     """Strict JSON has no NaN or Inf, and its readers stop at float64."""
-    if value is None or type(value) in (int, str):
+    if value is None or type(value) in _AS_IS:
         return value
     if isinstance(value, float):
         if math.isfinite(value):
@@ -54,7 +55,11 @@ def _plain(value: Any) -> Any:
         return {"rule": value.rule, "severity": value.severity, **place, "message": value.text}
     if hasattr(value, "_fields"):
         fields = zip(keys_of(value.__class__), value, strict=True)
-        return {key: _plain(item) for (key, optional), item in fields if not (optional and item is None)}
+        return {
+            key: item if type(item) in _AS_IS else _plain(item)
+            for (key, optional), item in fields
+            if item is not None or not optional
+        }
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):

@@ -8,7 +8,7 @@ from tensorcheck.checks.differences import Compared, Unpaired
 from tensorcheck.checks.policy import Policy
 from tensorcheck.checks.table import conclude, judge
 from tensorcheck.core import locations, words
-from tensorcheck.core.inventory import Fate, Item, failed
+from tensorcheck.core.inventory import Fate, Item, failed, having
 from tensorcheck.core.report import Report
 from tensorcheck.core.selection import Selected, Selection
 from tensorcheck.jobs.diff.names import Side, by_name, prefix_advice
@@ -46,7 +46,7 @@ def diff_sides(a: Side, b: Side, settings: Settings, engine: Engine) -> Report[D
     lone = [Unpaired(name, each, False, b.label) for name, each in left.items() if name not in right]
     lone += [Unpaired(name, each, True, a.label) for name, each in right.items() if name not in left]
     inventory += [Item(Fate.LEFT_OUT, each.each.file.path, each.name, "it has no counterpart") for each in lone]
-    if any(item.fate is Fate.FAILED for item in inventory):
+    if having(Fate.FAILED, inventory):
         lone = []  # What an unreadable file would have held is not known to be missing.
     elif not left and not right:
         inventory.append(failed(None, None, "nothing to compare: no tensor is selected"))

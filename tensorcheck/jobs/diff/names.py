@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorcheck.checks.differences import Unpaired
 from tensorcheck.core import globs
-from tensorcheck.core.inventory import Fate, Item, failed
+from tensorcheck.core.inventory import Fate, Item, failed, having
 from tensorcheck.core.selection import Selected
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.jobs.inputs import Inputs, unmatched_includes, unselected_note
@@ -40,7 +40,7 @@ def by_name(a: Side, b: Side, prefixes: Sequence[str]) -> Matched:
     wanted = {name for name, spelling in spellings if selection.selects(spelling)}
     wanted -= {name for name, spelling in spellings if globs.matches_any(spelling, selection.exclude)}
     inventory = [*a.inputs.others(), *b.inputs.others()]
-    if not any(item.fate is Fate.FAILED for item in inventory):
+    if not having(Fate.FAILED, inventory):
         inventory += unmatched_includes(selection, [spelling for _, spelling in spellings])
     # A name that a folder has in several files is told apart by the file.
     repeated = {name for side in sides for name, count in Counter(each.name for each in side).items() if count > 1}

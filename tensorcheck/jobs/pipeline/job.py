@@ -7,7 +7,7 @@ from tensorcheck.checks.table import conclude, judge
 from tensorcheck.checks.values import Examined
 from tensorcheck.core import globs
 from tensorcheck.core.errors import NumericsError, ReadError, WriteError
-from tensorcheck.core.inventory import Fate, Item, failed
+from tensorcheck.core.inventory import Fate, Item, failed, having
 from tensorcheck.core.report import Finding, Report
 from tensorcheck.core.selection import Selected, Selection
 from tensorcheck.core.tensor import Tensor, TensorFile
@@ -62,7 +62,7 @@ class _Run:
             self.errors.append(
                 failed(None, None, "nothing to change: every tensor is excluded, or tied to one that is")
             )
-        if self.errors or any(item.fate is Fate.FAILED for item in self.inputs.others()):
+        if self.errors or having(Fate.FAILED, self.inputs.others()):
             return
         places = places_for(destination, paths, self.inputs)
         try:

@@ -6,7 +6,6 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from tensorcheck.core import words
-from tensorcheck.core.inventory import Fate
 from tensorcheck.core.report import Report
 from tensorcheck.render import complaints
 from tensorcheck.render.complaints import Complaint
@@ -45,7 +44,7 @@ def headline(report: Report[Any]) -> str:
         parts.insert(
             0, "not everything could be checked" if report.command == "scan" and summary else "could not finish"
         )
-    if unread := report.with_fate(Fate.NOT_READ):
+    if unread := report.unread:
         names = [item.tensor or os.path.basename(item.file or "") for item in unread]
         parts.append(f"{len(unread):,} not checked ({words.listing(names, most=2)})")
     if warnings := sum(each.severity == "warning" and each.rule != "not-checked" for each in report.findings):

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from tensorcheck.core import words
 from tensorcheck.core.entries import FileEntry, Totals
-from tensorcheck.core.inventory import Fate
 from tensorcheck.core.report import Report
 from tensorcheck.jobs.scan import Scan
 from tensorcheck.render.page import BLANK, Line, Page, ViewOptions, dim
-from tensorcheck.render.views import first, histogram, tensors
+from tensorcheck.render.views import histogram, tensors
 
 
 def summary(report: Report[Scan]) -> str:
@@ -22,7 +21,7 @@ def summary(report: Report[Scan]) -> str:
     verdict = "no NaN or Inf but those allowed" if totals.nonfinite else "no NaN or Inf"
     if report.errors:
         return f"{verdict} in the rest"
-    return f"{verdict} in what was read" if report.with_fate(Fate.NOT_READ) else verdict
+    return f"{verdict} in what was read" if report.unread else verdict
 
 
 def checked(totals: Totals, files: Sequence[FileEntry]) -> Line:
@@ -43,10 +42,10 @@ def coverage(report: Report[Scan]) -> Page:
 
 def details(report: Report[Scan], options: ViewOptions) -> Page:
     files = report.body.files
-    rows = tensors.in_order(files, report.findings, options)
-    page = tensors.table(rows, options) + tensors.remarks(files)
+    rows = tensors.worst_first(files, report.findings, options)
+    page = tensors.table(rows, files, options) + tensors.remarks(files)
     if rows and rows[0].entry.histogram is not None:
-        for title, entry in first(rows, options):
+        for title, entry in rows:
             page += [BLANK, *histogram.draw(title, entry)]
         page += [BLANK, dim(histogram.LEGEND)]
     return page

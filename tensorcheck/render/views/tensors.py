@@ -36,13 +36,17 @@ def _sort_key(count: int, options: ViewOptions) -> str:
     return options.sort or ("absmax" if 0 < options.top < count else "file")
 
 
-def in_order(files: Sequence[FileEntry], findings: Sequence[Finding], options: ViewOptions) -> list[Listed]:
+def worst_first(files: Sequence[FileEntry], findings: Sequence[Finding], options: ViewOptions) -> list[Listed]:
+    """The tensors that are shown."""
     rank = {(each.file, each.tensor): 1 for each in findings}
     rank |= {(each.file, each.tensor): 0 for each in findings if each.severity == "error"}
     listed = [(file.path, entry) for file in files for entry in file.tensors]
-    key, prefixes = SORT_KEYS[_sort_key(len(listed), options)], file_prefixes({path for path, _ in listed})
-    listed.sort(key=lambda item: (rank.get((item[0], item[1].name), 2), key(item[1])))
-    return [Listed(prefixes[path] + entry.name, entry) for path, entry in listed]
+    key = SORT_KEYS[_sort_key(len(listed), options)]
+    listed.sort(key=lambda item: key(item[1]))
+    if rank:
+        listed.sort(key=lambda item: rank.get((item[0], item[1].name), 2))
+    prefixes = file_prefixes({file.path for file in files if file.tensors})
+    return [Listed(prefixes[path] + entry.name, entry) for path, entry in first(listed, options)]
 
 
 def short_paths(paths: Collection[str]) -> dict[str, str]:
@@ -60,12 +64,12 @@ def count_cell(count: int, style: str = "bold red") -> Span:
     return Span(f"{count:,}", style if count else "dim")
 
 
-def table(everything: Sequence[Listed], options: ViewOptions) -> Page:
-    if not everything:
+def table(rows: Sequence[Listed], files: Sequence[FileEntry], options: ViewOptions) -> Page:
+    if not rows:
         return []
-    shown = [entry for _, entry in first(everything, options)]
+    shown = [entry for _, entry in rows]
     columns = {
-        Column("tensor", left=True): [Span(title) for title, _ in first(everything, options)],
+        Column("tensor", left=True): [Span(title) for title, _ in rows],
         Column("dtype", left=True, spare=1): [Span(entry.stored_as or entry.dtype) for entry in shown],
         Column("shape", left=True, spare=3): [Span(words.shape(entry.shape)) for entry in shown],
     }
@@ -81,13 +85,14 @@ def table(everything: Sequence[Listed], options: ViewOptions) -> Page:
     for field, spare in _STATISTICS.items():
         column = Column(field, spare=0 if field == options.sort else spare)
         columns[column] = [Span(words.number(getattr(entry, field))) for entry in shown]
+    everything = range(sum(len(file.tensors) for file in files))
     hint = f"; these are first by {_sort_key(len(everything), options)}, which --sort changes"
     return [Table(list(columns), list(zip(*columns.values(), strict=True))), *more(everything, "tensor", options, hint)]
 
 
 def remarks(files: Sequence[FileEntry]) -> Page:
     """Names what was let through or not looked at."""
-    entries = [entry for file in files for entry in file.tensors]
+    entries = [entry for file in files for entry in file.tensors if entry.allowed or entry.encoding or entry.same_as]
     lists = {
         "Allowed": [f"{entry.allowed} in {entry.name}" for entry in entries if entry.allowed],
         "Measured as stored": [f"{entry.name} ({entry.encoding})" for entry in entries if entry.encoding],

@@ -40,7 +40,7 @@ class Assert(Step):
     def run(self, flows: Sequence[Flow], context: Context) -> Process:
         readings = yield HandOn([flow.measurement for flow in flows])
         examined = {seen.each: seen for seen in readings.examined(flows)}
-        norm, prefix = listing.global_norm(examined.values()), f"step {context.number}, assert: "
+        norm, prefix = listing.totals(examined.values()).global_norm, f"step {context.number}, assert: "
         return Outcome(evidence=list(apply_rule(self.rule, context.settings.policy, (), examined, norm, prefix)))
 
 
