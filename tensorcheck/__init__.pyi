@@ -4,8 +4,6 @@ from tensorcheck.api.checks import scan as scan
 from tensorcheck.api.gradients import evaluate as evaluate
 from tensorcheck.api.gradients import gradcheck as gradcheck
 from tensorcheck.api.report import Report as Report
-from tensorcheck.api.sparse import IndexedSlices as IndexedSlices
-from tensorcheck.api.sparse import SparseTensor as SparseTensor
 from tensorcheck.api.transforms import cast as cast
 from tensorcheck.api.transforms import clip_by_average_norm as clip_by_average_norm
 from tensorcheck.api.transforms import clip_by_global_norm as clip_by_global_norm
@@ -14,5 +12,7 @@ from tensorcheck.api.transforms import clip_by_value as clip_by_value
 from tensorcheck.api.transforms import global_norm as global_norm
 from tensorcheck.core.errors import NumericsError as NumericsError
 from tensorcheck.core.errors import TensorcheckError as TensorcheckError
+from tensorcheck.frameworks.sparse import IndexedSlices as IndexedSlices
+from tensorcheck.frameworks.sparse import SparseTensor as SparseTensor
 
 __version__: str

@@ -2,49 +2,81 @@
 
 import math
 import os
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from tensorcheck.api.report import Report, public
 from tensorcheck.checks.policy import Policy
 from tensorcheck.core import words
-from tensorcheck.core.dtypes import Array
+from tensorcheck.core.boxes import BLOCK_VALUES
+from tensorcheck.core.dtypes import DTYPES
 from tensorcheck.core.errors import NumericsError, UsageError
 from tensorcheck.core.selection import Selection
-from tensorcheck.core.tensor import TensorFile
 from tensorcheck.formats import memory
+from tensorcheck.frameworks.arrays import as_array, is_masked, is_torch
+from tensorcheck.frameworks.containers import Leaf, is_stack, is_table, leaves, take_apart
+from tensorcheck.frameworks.sparse import as_sparse, is_sparse
 from tensorcheck.jobs import scan as scanning
 from tensorcheck.jobs.inputs import Inputs
 from tensorcheck.measure.engine import Engine
+from tensorcheck.numerics.stats import measure
 from tensorcheck.storage.stores import open_handles
+
+_NATIVE = {dtype.storage: dtype for dtype in DTYPES.values() if dtype.in_numpy}
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _leaves(value: Any) -> list[Leaf]:
+    return leaves(take_apart(value, tables=True))
 
 
 def scan(source: Any) -> Report:
-    """Finds NaN and Inf, and measures each tensor, in a path, an array or a mapping of arrays.
+    """Finds NaN and Inf, and measures each tensor, in paths, an array, a module or any nesting of containers.
 
     A file that cannot be read raises nothing: it is among the report's errors, and `ok` is false.
     """
     several = source if isinstance(source, list | tuple) and source else [source]
-    if all(isinstance(item, str | os.PathLike) for item in several):
+    if all(map(_is_path, several)):
         return public(scanning.scan_paths([os.fspath(item) for item in several], Selection(), Policy(), Engine()))
-    return public(scanning.scan(Inputs.of(memory.read_value(source)), Policy(), Engine()).report)
+    return public(scanning.scan(Inputs.of(memory.read_leaves(_leaves(source))), Policy(), Engine()).report)
 
 
-def check_numerics(x: Any, message: str = "") -> Array:
-    """Returns `x` as an array. If it holds a NaN or Inf, raises NumericsError with `message` and where."""
-    array = memory.as_array(x)
-    file = TensorFile(memory.PATH, "memory", tensors=[memory.tensor_of("x", array)])
-    report = scanning.scan(Inputs.of(file), Policy(), Engine()).report
-    if not report.ok:
-        totals = report.body.totals
+def check_numerics(x: Any, message: str = "") -> Any:
+    """Returns `x`, as an array if it is like one. On a NaN or Inf, raises NumericsError with `message` and where."""
+    if _is_small_and_clean(x):
+        return x if type(x) is np.ndarray else as_array(x)
+    tree = take_apart(x, tables=True)
+    report = scanning.scan(Inputs.of(memory.read_leaves(leaves(tree))), Policy(), Engine()).report
+    if report.failures:
+        first, totals = report.failures[0], report.body.totals
         kinds = words.kinds(inf=totals.posinf or totals.neginf, nan=totals.nan)
-        raise NumericsError(
-            f"{message + ': ' if message else ''}the tensor holds {kinds}: {report.failures[0].message}"
-        )
-    return array
+        what = "the tensor" if isinstance(tree, Leaf) else first.tensor
+        raise NumericsError(f"{message + ': ' if message else ''}{what} holds {kinds}: {first.message}")
+    for item in (*report.unread, *report.errors):
+        raise UsageError(f"x must hold numbers that can be read: {item.message}")
+    if is_sparse(x) or is_masked(x) or (is_torch(x) and x.device.type != "cpu"):
+        return x
+    return as_array(x) if isinstance(tree, Leaf) or is_table(x) or is_stack(x) else x
+
+
+def _is_small_and_clean(x: Any) -> bool:
+    """A report would cost many times as much as the kernel."""
+    if is_torch(x) and type(x).__module__.startswith("torch") and x.device.type == "cpu" and not is_sparse(x):
+        with suppress(UsageError, RuntimeError):
+            x = as_array(x)
+    if type(x) is not np.ndarray or x.size > BLOCK_VALUES or x.dtype not in _NATIVE:
+        return False
+    return not measure(x, _NATIVE[x.dtype]).nonfinite
 
 
 def diff(a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None) -> Report:
-    """Compares `a` with the reference `b`, each a path, an array or a mapping of arrays.
+    """Compares `a` with the reference `b`, each a path or anything that `scan` takes.
 
     Values pass if |a - b| <= atol + rtol·|b|. With neither given, they must be equal, or one rounding apart
     if their float types differ.
@@ -54,12 +86,27 @@ def diff(a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None
 
     if not all(value is None or 0 <= value < math.inf for value in (rtol, atol)):
         raise UsageError("rtol and atol must be finite, and 0 or more")
-    engine = Engine()
+    engine, sides = Engine(), []
+    # A table is compared column by column, unless the other side has no names for them.
+    tables = not any(hasattr(side, "shape") and not is_table(side) for side in (a, b))
+    left, right = ([] if _is_path(side) else leaves(take_apart(side, tables=tables)) for side in (a, b))
     with open_handles():
-        first, second = (
-            comparison.open_side(os.fspath(side), Selection(), engine)
-            if isinstance(side, str | os.PathLike)
-            else Side(label, Inputs.of(memory.read_value(side)))
-            for label, side in (("a", a), ("b", b))
-        )
-        return public(comparison.diff_sides(first, second, comparison.Settings(rtol, atol), engine))
+        for label, given, own, other in (("a", a, left, right), ("b", b, right, left)):
+            if _is_path(given):
+                sides.append(comparison.open_side(os.fspath(given), Selection(), engine))
+            else:
+                by_name = {leaf.name: leaf.value for leaf in other}
+                aligned = [_aligned(leaf, by_name.get(leaf.name)) for leaf in own]
+                sides.append(Side(label, Inputs.of(memory.read_leaves(aligned))))
+        return public(comparison.diff_sides(sides[0], sides[1], comparison.Settings(rtol, atol), engine))
+
+
+def _aligned(leaf: Leaf, other: Any) -> Leaf:
+    """A sparse tensor, with a value wherever its counterpart has one."""
+    if not is_sparse(leaf.value) or other is None:
+        return leaf
+    own = as_sparse(leaf.value)
+    if not is_sparse(other):
+        return replace(leaf, value=own.dense()) if own.shape == getattr(other, "shape", ()) else leaf
+    theirs = as_sparse(other)
+    return replace(leaf, value=own.padded_for(theirs)) if own.indices.shape[1:] == theirs.indices.shape[1:] else leaf

@@ -6,7 +6,7 @@ from typing import Any
 from tensorcheck.autodiff.expression import Expression
 from tensorcheck.core.dtypes import Array, from_numpy
 from tensorcheck.core.errors import NumericsError, UsageError
-from tensorcheck.formats.memory import as_array
+from tensorcheck.frameworks.arrays import as_array
 from tensorcheck.jobs import evaluate as evaluation
 from tensorcheck.jobs.gradcheck import frameworks, job, subjects
 from tensorcheck.jobs.gradcheck.check import Options, check

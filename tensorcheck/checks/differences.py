@@ -67,6 +67,9 @@ def different(pair: Compared, policy: Policy) -> Iterator[Breach]:
     if pair.found and pair.found.over.total:
         share = f"{pair.found.over.total:,} of {words.count(pair.a.tensor.size, 'value')}"
         yield pair.breach("error", f"{share} different, by up to {words.number(pair.found.absolute.error, 3)}")
+    if pair.found and (first := pair.found.gaps.first) is not None:
+        total = words.count(pair.found.gaps.total, "value")
+        yield pair.breach("error", f"{total} missing on one side only, first at {words.index(first)}")
 
 
 def unwritten(pair: Compared, policy: Policy) -> Iterator[Breach]:

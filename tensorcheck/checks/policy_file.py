@@ -9,6 +9,7 @@ from tensorcheck.checks.policy import FORBIDDABLE, KINDS, Policy, PolicyRule
 from tensorcheck.core import words
 from tensorcheck.core.dtypes import parse_dtype
 from tensorcheck.core.errors import UsageError, cause_of
+from tensorcheck.storage import opened
 
 if TYPE_CHECKING:
     from tensorcheck.checks.conditions import Condition
@@ -29,6 +30,7 @@ def find_policy_file() -> str | None:
 def read_policy(path: str) -> Policy:
     import tomllib
 
+    opened.note(path)
     try:
         with open(path, encoding="utf-8-sig") as file:
             table = tomllib.loads(file.read())

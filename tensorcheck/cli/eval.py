@@ -58,5 +58,5 @@ def command(
 
         format = save.format_for(out, force=force)
         if results and (report.strictly() if options.strict() else report).ok:
-            return save.save(report, results, out, format)
+            return save.save(report, results, out, format, force=force)
     return report

@@ -68,7 +68,8 @@ def main(arguments: Sequence[str]) -> int:
     try:
         return int(cli.main(list(arguments), "tensorcheck", standalone_mode=False) or 0)
     except (KeyboardInterrupt, click.Abort):
-        click.echo("Interrupted", err=True)
+        with contextlib.suppress(OSError):  # The terminal may have hung up.
+            click.echo("Interrupted", err=True)
         return INTERRUPTED
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
@@ -110,6 +111,9 @@ def run() -> None:
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin, on the cores that ours need.
     # Imports and reports make many objects and few cycles, so collecting often is wasted work.
     gc.set_threshold(2_000_000, 50, 100)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that unfinished outputs are removed.
-    code = main(sys.argv[1:])
+    for number in (signal.SIGTERM, signal.SIGHUP):  # So that unfinished outputs are removed.
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, signal.default_int_handler)
+    with contextlib.suppress(OSError):  # The complaint itself may have nowhere to go.
+        code = main(sys.argv[1:])
     sys.exit(code)

@@ -10,11 +10,11 @@ import click
 from tensorcheck.cli.hints import with_hints
 from tensorcheck.cli.options import Parsed
 from tensorcheck.core.errors import TensorcheckError, UsageError, cause_of
-from tensorcheck.core.inventory import Fate, failed
+from tensorcheck.core.inventory import failed
 from tensorcheck.core.report import Report
-from tensorcheck.formats.table import EXTENSIONS
 from tensorcheck.render import OUTPUTS, render
 from tensorcheck.render.page import ViewOptions
+from tensorcheck.storage import opened
 
 EXIT_CODES = {"ok": 0, "failed": 1, "error": 2}
 
@@ -46,6 +46,7 @@ def reporting(command: click.Command) -> click.Command:
     make_report = command.callback
     assert make_report is not None
 
+    @opened.recording()
     def run(output: str, further: list[tuple[str, str]], top: int, debug: bool, **values: Any) -> int:
         options, strict = ViewOptions(top, values.pop("sort", None)), values.pop("strict")
         try:
@@ -67,16 +68,11 @@ def reporting(command: click.Command) -> click.Command:
 
 
 def _write(output: str, path: str, report: Report[Any], options: ViewOptions) -> Report[Any]:
+    from tensorcheck.cli import files
+
     try:
-        taken = {item.file for item in report.with_fate(Fate.CHECKED) if item.file}.union(
-            getattr(report.body, "written", None) or ()
-        )
-        if os.path.realpath(path) in map(os.path.realpath, taken) or path.lower().endswith(EXTENSIONS):
-            raise UsageError("that is a tensor file")
-        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(render(output, report, options))
-    except (OSError, UsageError) as error:
+        files.write_text(path, render(output, report, options), report)
+    except (OSError, TensorcheckError) as error:
         return report.with_item(failed(path, None, f"cannot write the report: {cause_of(error)}"))
     return report
 

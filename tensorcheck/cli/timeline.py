@@ -1,11 +1,12 @@
 """tensorcheck timeline"""
 
+import os
 from dataclasses import replace
 
 import click
 
 from tensorcheck.checks.policy import Policy, PolicyRule
-from tensorcheck.cli import options
+from tensorcheck.cli import files, options
 from tensorcheck.cli.output import reporting
 from tensorcheck.core.errors import cause_of
 from tensorcheck.core.inventory import failed
@@ -45,7 +46,8 @@ def command(
     if not picture:
         return report
     try:
-        plot.draw(report, picture)
+        with files.new_file(picture, report) as staged:
+            plot.draw(report, staged, os.path.splitext(picture)[1][1:] or "png")
     except (OSError, ValueError) as error:
         return report.with_item(failed(picture, None, f"cannot draw the plot: {cause_of(error)}"))
     return replace(report, notes=[*report.notes, f"Drew {picture}"])

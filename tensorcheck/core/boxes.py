@@ -35,6 +35,10 @@ def overlap(a: Box, b: Box) -> Box | None:
     return shared if all(side.start < side.stop for side in shared) else None
 
 
+def contains(shape: Shape, box: Box) -> bool:
+    return all(side.stop <= length for side, length in zip(box, shape, strict=True))
+
+
 def within(box: Box, outer: Box) -> Box:
     """The box, in the coordinates of a block that holds `outer`."""
     return tuple([slice(p.start - q.start, p.stop - q.start) for p, q in zip(box, outer, strict=True)])

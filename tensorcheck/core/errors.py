@@ -19,6 +19,10 @@ class ReadError(TensorcheckError):
     """A file or tensor cannot be read. Whoever catches it adds the file's name."""
 
 
+class UnknownFormat(ReadError):
+    """A file may be sound, but its format is not read. In a folder that is only a warning."""
+
+
 class WriteError(TensorcheckError):
     """An output cannot be written as asked."""
 

@@ -20,6 +20,19 @@ class Url(str):
         url.address = address
         return url
 
+    @property
+    def is_web(self) -> bool:
+        return self.lower().startswith(("http://", "https://"))
+
+    def child(self, name: str) -> "Url":
+        """The query, which may sign a whole prefix, goes along."""
+        if not self.is_web:
+            return Url(f"{self.address.rstrip('/')}/{name}")
+        from urllib.parse import quote
+
+        base, mark, query = self.address.partition("?")
+        return Url(f"{base.rstrip('/')}/{quote(name, '/=%')}{mark}{query}")
+
     def __reduce__(self) -> tuple[type["Url"], tuple[str]]:
         return Url, (self.address,)
 
@@ -29,21 +42,17 @@ def location(text: str) -> str:
 
 
 def join(folder: str, name: str) -> str:
-    """A URL's query, which may sign a whole prefix, goes along."""
-    if not isinstance(folder, Url):
-        return os.path.join(folder, name)
-    if not folder.lower().startswith("http"):
-        return Url(f"{folder.address.rstrip('/')}/{name}")
-    from urllib.parse import quote
+    return folder.child(name) if isinstance(folder, Url) else os.path.join(folder, name)
 
-    base, mark, query = folder.address.partition("?")
-    return Url(f"{base.rstrip('/')}/{quote(name, '/=%')}{mark}{query}")
+
+def is_web(path: str) -> bool:
+    return isinstance(path, Url) and path.is_web
 
 
 def parent(path: str) -> str:
     if not isinstance(path, Url):
         return os.path.dirname(path)
-    base, mark, query = path.address.partition("?") if path.lower().startswith("http") else (path.address, "", "")
+    base, mark, query = path.address.partition("?") if path.is_web else (path.address, "", "")
     return Url(f"{base.rpartition('/')[0]}{mark}{query}")
 
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from tensorcheck.core.boxes import Shape
 from tensorcheck.core.checksums import Checksum
@@ -23,6 +23,11 @@ class Gaps(NamedTuple):
     fill: Array  # What a reader gets in their place, 0-d.
     first: Shape
     are_values: bool = False  # Whether they stand for the fill value, or were never written.
+    may_be_values: bool = False  # Whether the format cannot tell. They are not counted, but may be copied.
+
+    @property
+    def is_loss(self) -> bool:
+        return not (self.are_values or self.may_be_values)
 
 
 @dataclass(slots=True, eq=False)
@@ -49,13 +54,20 @@ class Tensor:
         self.nbytes = self.dtype.bytes_for(self.size)
 
 
+class Part(Protocol):
+    path: str
+
+    def check_unchanged(self) -> None: ...
+
+
 @dataclass(eq=False)
 class TensorFile:
     path: str
     format: str
     store: Store | None = None
-    parts: list[Store] = field(default_factory=list)  # The other files that its values lie in.
+    parts: list[Part] = field(default_factory=list)  # The other files that its values lie in.
     tensors: list[Tensor] = field(default_factory=list)
+    siblings: list[str] = field(default_factory=list)  # The names of files beside it that it is incomplete without.
     others: list[Item] = field(default_factory=list)  # The members that are not among the tensors.
     findings: list[Finding] = field(default_factory=list)  # What the header alone shows.
     # Of the members that are always verified. Any other is verified when its values are read.

@@ -1,28 +1,41 @@
-"""Finds the files that paths stand for: files, folders and shard indexes."""
+"""Finds the tensor files that paths stand for, and gives a fate to all else that their folders hold."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tensorcheck.core import globs, limits, locations, words
+from tensorcheck.core import globs, locations, words
 from tensorcheck.core.errors import ReadError, cause_of
-from tensorcheck.core.inventory import Item, failed
-from tensorcheck.formats.accidents import UNREAD_EXTENSIONS
-from tensorcheck.formats.common.format import Format
-from tensorcheck.formats.table import EXTENSIONS, folder_format
+from tensorcheck.core.inventory import Fate, Item, failed
+from tensorcheck.core.locations import Url
+from tensorcheck.formats import shards
+from tensorcheck.formats.common import contents
+from tensorcheck.formats.common.format import Format, Sample
+from tensorcheck.formats.table import EXTENSIONS, file_format, folder_format
 from tensorcheck.storage import folders
-from tensorcheck.storage.stores import open_store
+from tensorcheck.storage.stores import Region, glance_at
 
-_INDEX_SUFFIXES = tuple(f"{extension}.index.json" for extension in (".safetensors", ".bin", ".pt", ".pth"))
-_NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)$")
+_REMOTE_GLANCES = 256  # In one folder, at files that are named like text or images. Each costs a request.
+_GLANCING_THREADS = 16
 
 
 class Located(NamedTuple):
     path: str
     relative: str  # To the folder that was named: where it goes in an output folder.
     whole_folder: Format | None = None  # If it is a folder that is one tensor file.
+    named: bool = True  # By the user or by an index, and not only come across.
+
+    @property
+    def is_disguised(self) -> bool:
+        """Whether only its content says that it is a tensor file."""
+        return not (self.named or self.whole_folder or _is_named_like_tensors(self.path))
+
+    def beside(self, name: str) -> "Located":
+        return Located(
+            locations.join(locations.parent(self.path), name), os.path.join(os.path.dirname(self.relative), name)
+        )
 
 
 class ShardIndex(NamedTuple):
@@ -37,8 +50,12 @@ class Found:
     indexes: list[ShardIndex] = field(default_factory=list)
     repeats: list[tuple[Located, Located]] = field(default_factory=list)  # Second names of files, with the first.
     others: list[Located] = field(default_factory=list)  # Whatever else the folders hold.
-    items: list[Item] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)  # The fates of all but `files`.
     notes: list[str] = field(default_factory=list)
+
+    def set_aside(self, located: Located, fate: Fate, why: str = "") -> None:
+        self.others.append(located)
+        self.items.append(Item(fate, located.path, None, why))
 
 
 def natural_key(text: str) -> list[tuple[int, str]]:
@@ -46,162 +63,213 @@ def natural_key(text: str) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", text)]
 
 
-def discover(paths: Sequence[str], exclude_files: Sequence[str] = ()) -> Found:
-    search = _Search(exclude_files)
-    for path in map(locations.location, paths):
-        try:
-            if folders.is_folder(path):
-                search.add_folder(path, os.path.basename(os.path.abspath(path)) if len(paths) > 1 else "")
-            else:
-                search.add_file(Located(path, os.path.basename(path)))
-        except ReadError as error:
-            search.inputs.items.append(failed(path, None, str(error)))
-    return search.finish()
-
-
-class _Search:
-    def __init__(self, exclude_files: Sequence[str]) -> None:
-        self.inputs, self.exclude_files = Found(), exclude_files
-        self.seen: dict[str, Located] = {}
-        self.excluded: set[str] = set()
-        self.found = 0
-
-    def finish(self) -> Found:
-        if self.excluded:
-            self.inputs.notes.append(f"Left out by --exclude-file: {words.listing(sorted(self.excluded))}")
-        return self.inputs
-
-    def leaves_out(self, located: Located) -> bool:
-        if not any(globs.matches_path(located.path, pattern) for pattern in self.exclude_files):
-            return False
-        if located.path not in self.excluded:
-            self.excluded.add(located.path)
-            self.inputs.others.append(located)
-        return True
-
-    def add_file(self, located: Located) -> None:
-        if self.leaves_out(located):
-            return
-        self.found += 1
-        first = self.seen.setdefault(locations.identity(located.path), located)
-        if first is not located:
-            if os.path.abspath(first.path) != os.path.abspath(located.path):
-                self.inputs.repeats.append((located, first))
-                self.inputs.notes.append(f"{located.path} is the same file as {first.path}")
-        elif located.path.lower().endswith(".index.json"):
-            self.add_index(located)
-        else:
-            self.inputs.files.append(located)
-
-    def add_index(self, located: Located) -> None:
-        try:
-            content = _read_index(located.path)
-        except (ReadError, OSError) as error:
-            self.inputs.items.append(failed(located.path, None, cause_of(error)))
-            return
-        index = ShardIndex(located, content, {})
-        names: dict[str, list[str]] = {}
-        for name, shard in content["weight_map"].items():
-            names.setdefault(shard, []).append(name)
-        for shard in sorted(names, key=natural_key):
-            member = Located(beside(located.path, shard), beside(located.relative, shard))
-            index.shards[member.path] = names[shard]
-            if folders.exists(member.path):
-                self.add_file(member)
-            elif not self.leaves_out(member):
-                message = f"the shard {shard} is missing. Finish the download or the copy"
-                self.inputs.items.append(failed(located.path, None, message))
-        self.inputs.indexes.append(index)
-
-    def add_folder(self, root: str, prefix: str) -> None:
-        found_before = self.found
-        names = self.take_whole_folders(root, prefix)
-        everything = [Located(inside(root, name), os.path.join(prefix, name)) for name in names]
-        everything.sort(key=lambda located: (os.path.islink(located.path), natural_key(located.path)))
-        paths = [located.path for located in everything]
-        unread = []
-        for located in everything:
-            name = os.path.basename(located.path).lower()
-            if name.startswith(".") or not name.endswith(EXTENSIONS + _INDEX_SUFFIXES):
-                self.inputs.others.append(located)
-                if os.path.splitext(name)[1] in UNREAD_EXTENSIONS:
-                    unread.append(located.relative)
-            elif _is_leftover_index(located.path, paths):
-                self.inputs.notes.append(
-                    f"{located.path} is left out: the folder has safetensors and none of its shards"
-                )
-            else:
-                self.add_file(located)
-        if unread:
-            self.inputs.notes.append(f"Not checked in {root}, as their formats are not read: {words.listing(unread)}")
-        self.check_numbering(paths)
-        if self.found == found_before:
-            self.inputs.items.append(failed(root, None, "nothing to check: the folder holds no tensor files"))
-
-    def take_whole_folders(self, root: str, prefix: str) -> list[str]:
-        """Adds the folders that are one tensor file each. Returns the other files' names."""
-        if root.lower().startswith("http") and root.rstrip("/").endswith(".zarr"):
-            listing = ["zarr.json"]  # A web server need not list it.
-        else:
-            listing = list(
-                folders.files_under(
-                    root, stop_at=lambda names: (format := folder_format(names)) is not None and format.owns_subfolders
-                )
-            )
-        held: dict[str, list[str]] = {}
-        for name in listing:
-            held.setdefault(os.path.dirname(name), []).append(os.path.basename(name))
-        stores: list[str] = []
-        for inner in sorted(held, key=natural_key):
-            if not f"{inner}/".startswith(tuple(stores)) and (format := folder_format(held[inner])):
-                if format.owns_subfolders:
-                    stores.append(f"{inner}/".lstrip("/"))
-                located = Located(inside(root, inner), os.path.join(prefix, inner), format)
-                self.add_file(located)
-        return [name for name in listing if not name.startswith(tuple(stores))]
-
-    def check_numbering(self, paths: list[str]) -> None:
-        """Shards say in their names how many there are, which shows a missing one even without an index."""
-        known = {*paths, *(shard for index in self.inputs.indexes for shard in index.shards)}
-        shards = (_NUMBERED_SHARD.match(path) for path in paths if path.lower().endswith(EXTENSIONS))
-        for stem, tail, total in sorted({(found[1], found[3], int(found[4])) for found in shards if found}):
-            first = 0 if f"{stem}00000{tail}" in known and f"{stem}{total:05}{tail}" not in known else 1
-            names = (f"{stem}{number:05}{tail}" for number in range(first, first + total))
-            gone = [name for name in names if name not in known and not self.leaves_out(Located(name, name))]
-            if gone:
-                message = f"missing, with {len(gone) - 1:,} more shards" if gone[1:] else "the shard is missing"
-                self.inputs.items.append(failed(gone[0], None, f"{message}. Finish the download or the copy"))
-
-
-def beside(path: str, name: str) -> str:
-    return locations.join(locations.parent(path), name)
-
-
 def inside(root: str, name: str) -> str:
     path = locations.join(root, name) if name else root
     return path[2:] if path.startswith("./") and path[2:] else path
 
 
-def _is_leftover_index(path: str, paths: list[str]) -> bool:
-    """Downloading a model's safetensors and all its JSON brings the index of its .bin shards too."""
-    if not path.endswith(".bin.index.json"):
+def discover(paths: Sequence[str], exclude_files: Sequence[str] = ()) -> Found:
+    search = Search(exclude_files)
+    search.add_paths(paths)
+    return search.finish()
+
+
+class Search:
+    def __init__(self, exclude_files: Sequence[str]) -> None:
+        self.found, self._exclude_files = Found(), exclude_files
+        self._seen: dict[str, Located] = {}
+        self._excluded: set[str] = set()
+        self._met = 0
+
+    def add_paths(self, paths: Sequence[str]) -> None:
+        for path in map(locations.location, paths):
+            try:
+                if folders.is_folder(path):
+                    self._add_folder(path, os.path.basename(os.path.abspath(path)) if len(paths) > 1 else "")
+                else:
+                    self.add_file(Located(path, os.path.basename(path)))
+            except ReadError as error:
+                self.found.items.append(failed(path, None, str(error)))
+
+    def finish(self) -> Found:
+        if self._excluded:
+            self.found.notes.append(f"Left out by --exclude-file: {words.listing(sorted(self._excluded))}")
+        return self.found
+
+    def add_file(self, located: Located) -> None:
+        if self._leaves_out(located):
+            return
+        self._met += 1
+        first = self._seen.setdefault(locations.identity(located.path), located)
+        if first is not located:
+            if os.path.abspath(first.path) != os.path.abspath(located.path):
+                self.found.repeats.append((located, first))
+                self.found.items.append(Item(Fate.LEFT_OUT, located.path, None, f"the same file as {first.path}"))
+                self.found.notes.append(f"{located.path} is the same file as {first.path}")
+        elif located.path.lower().endswith(".index.json"):
+            self._add_index(located)
+        else:
+            self.found.files.append(located)
+
+    def _leaves_out(self, located: Located) -> bool:
+        if not any(globs.matches_path(located.path, pattern) for pattern in self._exclude_files):
+            return False
+        if located.path not in self._excluded:
+            self._excluded.add(located.path)
+            self.found.set_aside(located, Fate.LEFT_OUT, "excluded")
+        return True
+
+    def _add_index(self, located: Located) -> None:
+        try:
+            index = ShardIndex(located, shards.read_index(located.path), {})
+        except (ReadError, OSError) as error:
+            self.found.items.append(failed(located.path, None, cause_of(error)))
+            return
+        names: dict[str, list[str]] = {}
+        for name, shard in index.content["weight_map"].items():
+            names.setdefault(shard, []).append(name)
+        for shard in sorted(names, key=natural_key):
+            member = located.beside(shard)
+            index.shards[member.path] = names[shard]
+            if folders.exists(member.path):
+                self.add_file(member)
+            elif not self._leaves_out(member):
+                self.found.items.append(
+                    failed(located.path, None, f"the shard {shard} is missing. {shards.UNFINISHED}")
+                )
+        self.found.indexes.append(index)
+        self.found.items.append(Item(Fate.NO_NUMBERS, located.path, None))
+
+    def _add_folder(self, root: str, prefix: str) -> None:
+        def locate(name: str) -> Located:
+            return Located(inside(root, name), os.path.join(prefix, _unquoted(root, name)), named=False)
+
+        met_before, listing = self._met, _list(root)
+        for name, why in listing.unlisted.items():
+            if not self._leaves_out(locate(name)):
+                self.found.items.append(failed(inside(root, name), None, why))
+        if tools := sorted(inside(root, name) for name in listing.tools):
+            self.found.items += [Item(Fate.LEFT_OUT, path, None, "a tool's own folder") for path in tools]
+            self.found.notes.append(f"Not entered, as they are tools' own: {words.listing(tools)}")
+        wholes, loose = _whole_folders(listing.files)
+        for name, format in wholes.items():
+            self.add_file(locate(name)._replace(whole_folder=format))
+        everything = [located for located in map(locate, loose) if not self._leaves_out(located)]
+        paths = [located.path for located in everything]
+        tensors = self._recognise(everything)
+        for located in sorted(tensors, key=lambda each: (os.path.islink(each.path), natural_key(each.path))):
+            if shards.is_leftover_index(located.path, paths):
+                why = "the folder has safetensors and none of its shards"
+                self.found.items.append(Item(Fate.LEFT_OUT, located.path, None, why))
+                self.found.notes.append(f"{located.path} is left out: {why}")
+            else:
+                self.add_file(located)
+        self._check_numbering([each.path for each in tensors], paths)
+        if self._met == met_before and not listing.unlisted:
+            self.found.items.append(failed(root, None, "nothing to check: the folder holds no tensor files"))
+
+    def _recognise(self, everything: Sequence[Located]) -> list[Located]:
+        """The tensor files. One that is named like a tensor file must be one, and any other is looked into."""
+        tensors = [each for each in everything if _is_named_like_tensors(each.path)]
+        unknown = [each for each in everything if not _is_named_like_tensors(each.path)]
+        looks: Iterable[Item | None] = map(_look_into, unknown)
+        if unknown and isinstance(unknown[0].path, Url):
+            from concurrent.futures import ThreadPoolExecutor
+
+            unknown = self._worth_requests(unknown)
+            with ThreadPoolExecutor(_GLANCING_THREADS) as pool:
+                looks = list(pool.map(_look_into, unknown))
+        for located, item in zip(unknown, looks, strict=True):
+            if item is None:
+                tensors.append(located)
+            else:
+                self.found.set_aside(located, item.fate, item.message)
+        return tensors
+
+    def _worth_requests(self, unknown: Sequence[Located]) -> list[Located]:
+        trusted = dict.fromkeys([each for each in unknown if contents.has_harmless_name(each.path)][_REMOTE_GLANCES:])
+        for located in trusted:
+            self.found.set_aside(located, Fate.LEFT_OUT, "named like text or an image")
+        if trusted:
+            self.found.notes.append(
+                f"{words.count(len(trusted), 'remote file')} taken for text or images by name alone"
+            )
+        return [each for each in unknown if each not in trusted]
+
+    def _check_numbering(self, tensors: Sequence[str], paths: Sequence[str]) -> None:
+        known = {*paths, *(shard for index in self.found.indexes for shard in index.shards)}
+        for absent in shards.gaps_in_numbering(tensors, known):
+            if gone := [path for path in absent if not self._leaves_out(Located(path, path))]:
+                message = f"missing, with {len(gone) - 1:,} more shards" if gone[1:] else "the shard is missing"
+                self.found.items.append(failed(gone[0], None, f"{message}. {shards.UNFINISHED}"))
+
+
+def may_hold_numbers(path: str) -> bool:
+    """By its name, or by the content of a file that is there."""
+    if path.lower().endswith(EXTENSIONS):
+        return True
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
-    stem, folder = path.removesuffix(".bin.index.json"), os.path.dirname(path)
-    beside = [other for other in paths if os.path.dirname(other) == folder]
-    has_shards = any(other.startswith(stem) and other.endswith(".bin") for other in beside)
-    return not has_shards and any(other.endswith(".safetensors") for other in beside)
+    item = _look_into(Located(path, path))
+    return item is None or item.fate is Fate.NOT_READ
 
 
-def _read_index(path: str) -> dict[str, Any]:
-    from tensorcheck.formats.safetensors.reader import parse_json
+def _is_named_like_tensors(path: str) -> bool:
+    """A hidden name is a tool's, such as macOS's `._a.npy`."""
+    name = os.path.basename(path).lower()
+    return name.endswith(EXTENSIONS + shards.INDEX_SUFFIXES) and not name.startswith(".")
 
-    store = open_store(path)
-    limits.check("the size of the index", store.size, limits.JSON_HEADER_BYTES)
-    content = parse_json(store.read(0, store.size), "the shard index")
-    shards = content.get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-        raise ReadError("not a shard index: it has no weight_map from tensor names to files")
-    for shard in set(shards.values()):
-        if os.path.isabs(shard) or ".." in shard.split("/") or "\0" in shard or shard.endswith(".json"):
-            raise ReadError(f"the index names {shard}, which is not a shard in its own folder")
-    return content
+
+def _look_into(located: Located) -> Item | None:
+    """The fate of a file, or None if it is a tensor file."""
+    path = located.path
+    if path.endswith(folders.PARTIAL):
+        return Item(Fate.LEFT_OUT, path, None, "an unfinished write")
+    try:
+        sample = Sample.of(glance_at(path))
+    except (ReadError, OSError) as error:
+        if isinstance(path, Url) or os.path.isfile(path):
+            return Item(Fate.NOT_READ, path, None, f"it cannot be opened: {cause_of(error)}")
+        if os.path.islink(path) and not os.path.exists(path):
+            return Item(Fate.NOT_READ, path, None, f"it is a link to {os.readlink(path)}, which is not there")
+        return Item(Fate.NO_NUMBERS, path, None)  # A pipe or a device, or it is gone already.
+    try:
+        if file_format(sample):
+            return None
+    except ReadError:  # An archive with no directory. Its first member says whether it was one of ours.
+        if re.search(rb"data\.pkl|\.npy|keras_version", sample.head):
+            return None
+    why = contents.suspicion(path, Region.of(sample.store), sample.head)
+    return Item(Fate.NOT_READ, path, None, why) if why else Item(Fate.NO_NUMBERS, path, None)
+
+
+def _list(root: str) -> folders.Listing:
+    if locations.is_web(root) and root.rstrip("/").endswith(".zarr"):
+        return folders.Listing(["zarr.json"], [], {})  # A web server need not list it.
+    return folders.list_folder(root, lambda names: bool((format := folder_format(names)) and format.owns_subfolders))
+
+
+def _unquoted(root: str, name: str) -> str:
+    if not locations.is_web(root):
+        return name
+    from urllib.parse import unquote
+
+    return unquote(name)
+
+
+def _whole_folders(names: Sequence[str]) -> tuple[dict[str, Format], list[str]]:
+    """The folders that are one tensor file each, and the files that are no part of one."""
+    held: dict[str, list[str]] = {}
+    for name in names:
+        folder, _, file = name.rpartition("/")
+        held.setdefault(folder, []).append(file)
+    wholes: dict[str, Format] = {}
+    trees: tuple[str, ...] = ()
+    parts = set()
+    for folder in sorted(held, key=natural_key):
+        if not f"{folder}/".startswith(trees) and (format := folder_format(held[folder])):
+            wholes[folder] = format
+            parts |= {os.path.join(folder, file) for file in held[folder] if file.endswith(format.parts)}
+            if format.owns_subfolders:
+                trees += (f"{folder}/".lstrip("/"),)
+    return wholes, [name for name in names if not name.startswith(trees) and name not in parts]

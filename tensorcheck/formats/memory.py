@@ -1,19 +1,29 @@
-"""Arrays in memory, as one more format."""
+"""What people hold in Python, as one more format."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from array import array as BuiltinArray
+from collections.abc import Hashable, Iterable
+from datetime import date, timedelta
+from enum import Enum
+from numbers import Number
+from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
 
-from tensorcheck.core import boxes, limits
+from tensorcheck.core import boxes, words
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import DTYPES, Array, DType, from_numpy
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
-from tensorcheck.formats.common import records
+from tensorcheck.formats.common import contents, records
 from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.common.strided import slowest_first, strided_tile, to_native
+from tensorcheck.frameworks.arrays import as_array, comes_from, is_masked, is_torch
+from tensorcheck.frameworks.containers import Leaf
+from tensorcheck.frameworks.sparse import as_sparse, is_sparse
+from tensorcheck.storage.stores import Bytes, Region
 
 PATH = "<memory>"
 
@@ -34,30 +44,18 @@ class InMemory(Source):
         return to_native(values).view(self.dtype.storage) if self.dtype else values
 
 
-def as_array(value: Any) -> Array:
-    """A NumPy view of an array, a list or a framework's CPU tensor."""
-    if hasattr(value, "detach") and hasattr(value, "resolve_conj"):
-        return _from_torch(value)
-    try:
-        return np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"cannot make an array of this {type(value).__name__}: {error}") from error
+class _OnDevice(Source):
+    """A PyTorch tensor, which comes to the host block by block."""
 
+    def __init__(self, tensor: Any, dtype: DType) -> None:
+        self.tensor, self.shape, self.dtype = tensor.detach(), tuple(tensor.shape), dtype
 
-def _from_torch(tensor: Any) -> Array:
-    import torch  # Loaded already: the caller holds one of its tensors.
+    @property
+    def tile(self) -> Shape:
+        return boxes.tile_of(self.shape, self.dtype.storage.itemsize)
 
-    if tensor.device.type != "cpu":
-        raise UsageError(f"the tensor is on {tensor.device}; pass tensor.cpu()")
-    if tensor.layout != torch.strided:
-        raise UsageError("the tensor is sparse; pass its values, or a tensorcheck.SparseTensor")
-    tensor = (tensor.dequantize() if tensor.is_quantized else tensor).detach().resolve_conj().resolve_neg()
-    dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
-    if dtype is None:
-        raise UsageError(f"the type {tensor.dtype} is not supported")
-    if dtype.in_numpy:
-        return np.asarray(tensor.numpy())
-    return np.asarray(tensor.view(getattr(torch, f"int{dtype.bits}")).numpy()).view(dtype.to_numpy())
+    def read(self, box: Box, fetcher: Fetcher) -> Array:
+        return as_array(self.tensor[box].cpu()).view(self.dtype.storage)
 
 
 def tensor_of(name: str, value: Any) -> Tensor:
@@ -67,47 +65,117 @@ def tensor_of(name: str, value: Any) -> Tensor:
     return Tensor(name, dtype, InMemory(array, dtype))
 
 
-def add_array(file: TensorFile, name: str, array: Array, options: ReadOptions) -> None:
-    whole = InMemory(array)
-    for full_name, leaf, dtype in records.numeric_leaves(file, name, array.dtype, options):
-        source = records.Field(whole, leaf, dtype) if leaf.path else InMemory(array, dtype)
-        file.tensors.append(Tensor(full_name, dtype, source, role_of(full_name, source.shape)))
+def tie_of(leaf: Leaf, array: Array) -> Hashable:
+    """Equal for names of the same memory, as long as the array lives."""
+    if not array.size or array.dtype.names or is_masked(leaf.value):
+        return None
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype, leaf.repeat
 
 
-def read_value(value: Any) -> TensorFile:
-    """An array, or a mapping of arrays, which may nest as a checkpoint does."""
+def read_leaves(found: Iterable[Leaf]) -> TensorFile:
     file = TensorFile(PATH, "memory")
-    seen: dict[Any, Array] = {}
-    for name, item in _flatten("", value, 0):
-        array, before = as_array(item), len(file.tensors)
-        add_array(file, name or "array", array, ReadOptions())
-        place = array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
-        if array.size and array.dtype.names is None:
-            seen[place] = array  # Keeps its address from being used again.
-            for tensor in file.tensors[before:]:
-                tensor.tie = place
+    for leaf in found:
+        name = leaf.name or "array"
+        try:
+            _add(file, name, leaf)
+        except (UsageError, RuntimeError, ArithmeticError) as error:  # A library may refuse to hand over its values.
+            file.pass_over(name, str(error))
     return file
 
 
-def _flatten(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    if depth > limits.NESTING:
-        raise UsageError(f"the mapping nests more than {limits.NESTING} deep")
-    if isinstance(value, Mapping):
-        items: Iterable[tuple[Any, Any]] = value.items()
-    elif isinstance(value, list | tuple) and not _is_plain(value):
-        items = enumerate(value)
+def _add(file: TensorFile, name: str, leaf: Leaf) -> None:
+    value = leaf.value
+    if what := without_numbers(value):
+        file.skip(name, what)
+    elif is_sparse(value):
+        sparse = as_sparse(value).canonical()
+        values, indices = tensor_of(name, sparse.values), tensor_of(f"{name}.indices", sparse.indices)
+        values.encoding = "sparse" if sparse.shape is None else f"sparse, of shape {words.shape(sparse.shape)}"
+        indices.role = "index"
+        file.tensors += [values, indices]
+    elif is_torch(value) and (value.is_meta or "Uninitialized" in type(value).__name__):
+        file.skip(name)
+        file.warn("no-data", name, "a meta or lazy tensor, which has no values to check")
+    elif is_torch(value) and value.device.type != "cpu":
+        dtype = tensor_of(name, value.new_empty(0).cpu()).dtype
+        tie = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype, leaf.repeat
+        file.tensors.append(Tensor(name, dtype, _OnDevice(value, dtype), role_of(name, tuple(value.shape)), tie))
     else:
-        yield name, value
-        return
-    for key, item in items:
-        yield from _flatten(f"{name}.{key}" if name else str(key), item, depth + 1)
+        _add_array(file, name, leaf)
 
 
-def _is_plain(sequence: Any) -> bool:
-    """Whether it is nested lists of numbers that make one array."""
-    if not sequence or any(getattr(item, "ndim", 0) or hasattr(item, "detach") for item in sequence):
-        return False
-    try:
-        return np.asarray(sequence).dtype.kind in "biufc"
-    except (TypeError, ValueError, RuntimeError):
-        return False
+def without_numbers(value: Any) -> str | None:
+    if isinstance(value, str | os.PathLike):
+        return "text"
+    if isinstance(value, bytes | bytearray):
+        return (
+            None
+            if contents.suspicion("", Region.of(Bytes(bytes(value))), bytes(value[: contents.HEAD_BYTES]))
+            else "text"
+        )
+    is_setting = isinstance(value, Enum | type | np.dtype | FunctionType | BuiltinFunctionType | slice | ModuleType)
+    is_torch_setting = type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device", "layout")
+    is_random_key = str(getattr(value, "dtype", "")).startswith("key<")
+    if value is None or is_setting or is_torch_setting or is_random_key or comes_from(value, "datetime"):
+        return "objects"
+    return None
+
+
+def _add_array(file: TensorFile, name: str, leaf: Leaf) -> None:
+    array, mask = _values_and_mask(leaf.value)
+    whole = InMemory(array)
+    for full_name, field, dtype in records.numeric_leaves(file, name, array.dtype, ReadOptions()):
+        source = records.Field(whole, field, dtype) if field.path else InMemory(array, dtype)
+        tensor = Tensor(full_name, dtype, source, role_of(full_name, source.shape), tie_of(leaf, array))
+        if mask is not None and (own_mask := records.field_of(mask, field.path)).any():
+            tensor = _with_gaps(tensor, records.field_of(array, field.path), own_mask)
+        file.tensors.append(tensor)
+
+
+def _values_and_mask(value: Any) -> tuple[Array, Array | None]:
+    if hasattr(getattr(value, "dtype", None), "numpy_dtype") and hasattr(value, "isna"):  # A column that may hold NA.
+        raw = np.dtype(value.dtype.numpy_dtype)
+        if raw.kind in "biufc":
+            return value.to_numpy(raw, na_value=raw.type(0)), np.asarray(value.isna())
+    if hasattr(value, "get_data") and hasattr(value, "get_mask"):  # PyTorch's mask marks what is there.
+        return as_array(value.get_data()), ~as_array(value.get_mask())
+    is_array = hasattr(value, "__array__") or isinstance(
+        value, Number | list | tuple | range | memoryview | BuiltinArray
+    )
+    if not is_array:
+        raise UsageError(f"{type(value).__name__} objects are not looked into. Pass their arrays")
+    values, mask = as_array(value), np.ma.getmaskarray(value) if is_masked(value) else None
+    return (values, mask) if values.dtype.kind != "O" else _unboxed(values, mask)
+
+
+def _unboxed(objects: Array, mask: Array | None) -> tuple[Array, Array | None]:
+    """An array of Python objects as numbers, with None as missing. Among text, NaN is how pandas says that."""
+    kinds = {type(item) for item in objects.flat}
+    is_number = np.vectorize(lambda item: isinstance(item, Number), otypes=[bool])(objects)
+    if not all(issubclass(kind, Number) or _is_scalar_of_another_kind(kind) for kind in kinds):
+        raise UsageError(f"its {words.listing(sorted(kind.__name__ for kind in kinds))} objects are not looked into")
+    numbers = np.where(is_number, objects, 0).astype(
+        complex if any(issubclass(kind, complex) for kind in kinds) else float
+    )
+    is_text = any(issubclass(kind, str) for kind in kinds) and np.isnan(numbers[is_number]).all()
+    if is_text or not is_number.any():
+        return np.empty(objects.shape, "U1"), None
+    return numbers, ~is_number if mask is None else mask | ~is_number
+
+
+def _is_scalar_of_another_kind(kind: type) -> bool:
+    return issubclass(kind, str | NoneType | np.bool_ | Enum | date | timedelta) or kind.__name__ == "NAType"
+
+
+def _with_gaps(tensor: Tensor, values: Array, mask: Array) -> Tensor:
+    """Puts a value under the mask that the tensor has nowhere else, and calls that missing."""
+    dtype, present = tensor.dtype, values[~mask]
+    spare = [
+        each for each in (dtype.lowest, dtype.largest) if dtype.in_numpy and np.isfinite(each) and each not in present
+    ]
+    if not spare:
+        dtype = DTYPES["complex128" if dtype.kind == "complex" else "float64"]
+        spare = [np.setdiff1d(-np.arange(present.size + 1.0), present)[0]]
+    missing = np.array(spare[:1], dtype.storage)
+    filled = np.where(mask, missing[0], values.astype(dtype.storage))
+    return Tensor(tensor.name, dtype, InMemory(filled, dtype), tensor.role, missing=missing)

@@ -4,10 +4,12 @@ import os
 from collections.abc import Collection
 from typing import Any
 
-from tensorcheck.core.errors import ReadError, WriteError, cause_of
+from tensorcheck.core.errors import UnknownFormat, WriteError, cause_of
 from tensorcheck.core.tensor import ReadOptions, TensorFile
-from tensorcheck.formats import accidents, distributed, gguf, hdf5, keras, npy, npz, pickles, pytorch, safetensors, zarr
+from tensorcheck.formats import distributed, gguf, hdf5, keras, npy, npz, pickles, pytorch, safetensors, zarr
+from tensorcheck.formats.common import contents
 from tensorcheck.formats.common.format import Format, Sample
+from tensorcheck.storage import opened
 from tensorcheck.storage.stores import Region, open_store
 
 # The first that recognises a file reads it.
@@ -26,23 +28,32 @@ def folder_format(names: Collection[str]) -> Format | None:
     return next((format for format in FORMATS.values() if format.is_folder and format.is_folder(names)), None)
 
 
-def open_file(path: str, options: ReadOptions, whole_folder: Format | None = None) -> TensorFile:
+def open_file(path: str, options: ReadOptions, whole_folder: Format | None = None, *, named: bool = True) -> TensorFile:
     """Describes a file's tensors. What goes wrong is among its `problems`, so that other files are still read."""
     file = TensorFile(path, "unknown")
     try:
         if whole_folder:
             file.format = whole_folder.name
+            if whole_folder.owns_subfolders:
+                opened.note(path)
             whole_folder.module("reader").read(file, options)
             return file
         file.store = store = open_store(path)
         if (format := file_format(sample := Sample.of(store))) is None:
-            raise ReadError(accidents.explain(path, sample.head))
+            raise contents.refusal(path, sample.head)
         file.format = format.name
         format.module("reader").read(file, Region.of(store), options)
         store.forget()
     except Exception as error:
         file.tensors.clear()
-        file.fail(None, cause_of(error))
+        if isinstance(error, UnknownFormat) and not named:
+            file.pass_over(None, str(error))
+        else:
+            file.fail(None, cause_of(error))
+    if file.tensors and not any(tensor.size for tensor in file.tensors):
+        file.warn(
+            "no-data", None, "all its tensors are empty, as when a model that is sharded over ranks is not gathered"
+        )
     return file
 
 

@@ -1,7 +1,8 @@
 """Opens what the user named, and accounts for all that was met there."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tensorcheck.core import globs, words
@@ -11,7 +12,7 @@ from tensorcheck.core.locations import Url
 from tensorcheck.core.report import Finding
 from tensorcheck.core.selection import Selected, Selection
 from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.formats.discover import Found, Located, discover
+from tensorcheck.formats.discover import Found, Located, Search
 from tensorcheck.formats.table import open_file
 from tensorcheck.measure.engine import REMOTE_THREADS, Engine, map_on_threads
 
@@ -25,6 +26,13 @@ class Inputs(NamedTuple):
     def of(file: TensorFile) -> "Inputs":
         """For values in memory."""
         return Inputs({file: Located(file.path, "")}, Selection(), Found())
+
+    def without(self, reasons: Mapping[TensorFile, str]) -> "Inputs":
+        """With some files set aside, unread."""
+        found = replace(self.found, others=list(self.found.others), items=list(self.found.items))
+        for file, why in reasons.items():
+            found.set_aside(self.files[file], Fate.NOT_READ, why)
+        return Inputs({file: each for file, each in self.files.items() if file not in reasons}, self.selection, found)
 
     def selected(self) -> list[Selected]:
         return [each for file in self.files for each in self.selection.within(file)]
@@ -51,6 +59,8 @@ class Inputs(NamedTuple):
         """All that is not a tensor. What cannot be read does not matter if the user has left it out."""
         yield from self.found.items
         for file in self.files:
+            if not file.tensors and not file.others:
+                yield Item(Fate.NO_NUMBERS, file.path, None)
             for item in file.others:
                 reached = item.tensor is None or self.selection.may_reach(item.tensor)
                 yield item if reached else item._replace(fate=Fate.LEFT_OUT)
@@ -69,7 +79,12 @@ class Inputs(NamedTuple):
                     items.append(Item(Fate.LEFT_OUT, file.path, tensor.name, "not selected"))
                 else:
                     items.append(
-                        Item(Fate.LEFT_OUT if excuse else Fate.FAILED, file.path, tensor.name, excuse or "lost")
+                        Item(
+                            Fate.LEFT_OUT if excuse else Fate.FAILED,
+                            file.path,
+                            tensor.name,
+                            excuse or "it was not read",
+                        )
                     )
         return items
 
@@ -99,12 +114,31 @@ class Inputs(NamedTuple):
 
 def open_paths(paths: Sequence[str], selection: Selection, engine: Engine) -> Inputs:
     def open_one(located: Located) -> TensorFile:
-        return open_file(located.path, selection.read, located.whole_folder)
+        return open_file(located.path, selection.read, located.whole_folder, named=located.named)
 
-    found = discover(paths, selection.exclude_files)
+    search, files, done = Search(selection.exclude_files), {}, 0
+    search.add_paths(paths)
+    found = search.found
     engine.remote |= any(isinstance(located.path, Url) for located in found.files)
-    opened = map_on_threads(open_one, found.files, REMOTE_THREADS if engine.remote else 1)
-    files = dict(zip(opened, found.files, strict=True))
+    while pending := found.files[done:]:  # A file may name others that belong to it.
+        done = len(found.files)
+        opened = map_on_threads(open_one, pending, REMOTE_THREADS if engine.remote else 1)
+        for located, file in zip(pending, opened, strict=True):
+            for name in file.siblings:
+                search.add_file(located.beside(name))
+            unread = [item for item in having(Fate.NOT_READ, file.others) if item.tensor is None]
+            if unread and not file.tensors:
+                found.set_aside(located, Fate.NOT_READ, unread[0].message)
+            elif located.is_disguised and not (file.tensors or file.findings or file.others):
+                found.set_aside(located, Fate.NO_NUMBERS)
+            else:
+                files[file] = located
+    search.finish()
+    _hold_to_indexes(files, found)
+    return Inputs(files, selection, found)
+
+
+def _hold_to_indexes(files: Iterable[TensorFile], found: Found) -> None:
     by_path = {os.path.normpath(file.path): file for file in files}
     for index in found.indexes:
         for path, listed in index.shards.items():
@@ -113,7 +147,6 @@ def open_paths(paths: Sequence[str], selection: Selection, engine: Engine) -> In
                 for name in listed:
                     if name not in held:
                         file.fail(name, f"{index.located.path} lists it, but this shard does not hold it")
-    return Inputs(files, selection, found)
 
 
 def unmatched_includes(selection: Selection, names: Sequence[str]) -> list[Item]:
@@ -134,5 +167,9 @@ def _change_in(file: TensorFile) -> Item | None:
         try:
             part.check_unchanged()
         except (ReadError, OSError) as error:
-            return failed(file.path, None, cause_of(error) if part is file.store else f"{part.path}: {cause_of(error)}")
+            return failed(
+                file.path,
+                None,
+                cause_of(error) if part is file.store or part.path == file.path else f"{part.path}: {cause_of(error)}",
+            )
     return None

@@ -15,10 +15,12 @@ from tensorcheck.formats.common.writer import Target
 from tensorcheck.jobs.evaluate import Evaluated
 from tensorcheck.jobs.pipeline.readings import Readings
 from tensorcheck.measure.engine import Engine
+from tensorcheck.storage import opened
 from tensorcheck.storage.staging import Staging
 
 
 def format_for(path: str, *, force: bool) -> Format:
+    opened.protect(path)
     if os.path.lexists(path) and not (force and os.path.isfile(path)):
         raise UsageError(
             f"{path} exists. Pass --force to replace it" if os.path.isfile(path) else f"{path} is not a file"
@@ -29,9 +31,14 @@ def format_for(path: str, *, force: bool) -> Format:
     raise UsageError(f"{path} must end in .npy, .npz, .h5 or .safetensors")
 
 
-def save(report: Report[Evaluated], arrays: Mapping[str, Array], path: str, format: Format) -> Report[Evaluated]:
+def save(
+    report: Report[Evaluated], arrays: Mapping[str, Array], path: str, format: Format, *, force: bool
+) -> Report[Evaluated]:
     file = TensorFile(path, "memory", tensors=[memory.tensor_of(name, values) for name, values in arrays.items()])
-    writer, staging = table.writer_of(format)(file, {}, Target(path, fresh=True)), Staging()
+    writer, staging = (
+        table.writer_of(format)(file, {}, Target(path, fresh=True)),
+        Staging("other files" if force else "nothing"),
+    )
     try:
         with writer.writing(staging.new_file(path)) as sinks:
             Readings(Policy(), Engine()).write([], sinks, [], "Writing")

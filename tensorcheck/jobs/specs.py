@@ -15,6 +15,7 @@ from tensorcheck.core.errors import ReadError, UsageError
 from tensorcheck.core.tensor import ReadOptions, Tensor
 from tensorcheck.formats.common.sinks import ArraySink
 from tensorcheck.formats.table import folder_format, open_file
+from tensorcheck.jobs.inputs import Inputs
 from tensorcheck.jobs.pipeline.readings import Readings
 from tensorcheck.measure.engine import Engine
 from tensorcheck.numerics.cast import cast
@@ -102,15 +103,19 @@ def _from_file(spec: str, options: ReadOptions) -> Array:
             raise UsageError(
                 f"{file.path} has no tensor '{name}'{hint}" if name else f"name a tensor, as in FILE:TENSOR{hint}"
             )
-        return _load(f"{path}:{name}", tensors.get(name) or tensors[name.lstrip("/")])
+        engine = Engine()
+        values = _load(f"{path}:{name}", tensors.get(name) or tensors[name.lstrip("/")], engine)
+        for problem in Inputs.of(file).audit(engine):
+            raise ReadError(f"{file.path}: {problem.message}")
+        return values
 
 
-def _load(spec: str, tensor: Tensor) -> Array:
+def _load(spec: str, tensor: Tensor, engine: Engine) -> Array:
     _check_size(spec, tensor.size)
-    if tensor.gaps and not tensor.gaps.are_values:
+    if tensor.gaps and tensor.gaps.is_loss:
         raise ReadError(f"{spec} is only partly written")
     values = np.empty(tensor.shape, tensor.dtype.storage)
-    Readings(Policy(), Engine()).write([], {tensor: ArraySink(values)}, [], "Reading")
+    Readings(Policy(), engine).write([], {tensor: ArraySink(values)}, [], "Reading")
     if tensor.missing is not None and is_missing(values, tensor.missing).any():
         raise ReadError(f"{spec} has missing values, whose fill value an expression would take for data")
     return values.view(tensor.dtype.to_numpy())

@@ -9,7 +9,7 @@ from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import Array, DType, from_numpy
 from tensorcheck.core.wide import Norm
 from tensorcheck.numerics import kernels, twin
-from tensorcheck.numerics.decode import decode, flat, to_json
+from tensorcheck.numerics.decode import decode, flat, is_missing, to_json
 from tensorcheck.numerics.pattern import Marks, index_in
 from tensorcheck.numerics.stats import measure
 
@@ -48,10 +48,31 @@ class Difference(NamedTuple):
     relative: Worst = Worst()
     error: Norm = Norm()
     reference: Norm = Norm()
+    gaps: Marks = Marks()  # Missing on one side only.
+
+    @property
+    def total(self) -> int:
+        return self.over.total + self.unmatched.total + self.gaps.total
 
     def merge(self, other: "Difference") -> "Difference":
         pairs: Any = zip(self, other, strict=True)
         return Difference(*(mine + theirs if type(mine) is int else mine.merge(theirs) for mine, theirs in pairs))
+
+
+def difference_around_gaps(
+    types: tuple[DType, DType],
+    missing: tuple[Array | None, Array | None],
+    tolerance: Tolerance,
+    pair: tuple[Array, Array],
+    box: Box,
+) -> Difference:
+    """A missing value equals another, and nothing else."""
+    in_a, in_b = (
+        np.zeros(block.shape, bool) if fill is None else is_missing(block, fill)
+        for block, fill in zip(pair, missing, strict=True)
+    )
+    a, b = (np.where(in_a | in_b, block.dtype.type(0), block) for block in pair)
+    return difference(types, tolerance, (a, b), box)._replace(gaps=Marks.of(in_a != in_b, box))
 
 
 @np.errstate(all="ignore")
@@ -77,7 +98,9 @@ def difference(types: tuple[DType, DType], tolerance: Tolerance, pair: tuple[Arr
     def at(position: int, *, relative: bool) -> Worst:
         x, y = a[position : position + 1], b[position : position + 1]
         gap, size = float(twin.gaps_between(x, y)[0]), float(np.abs(y.astype(np.result_type(y, float)))[0])
-        found = gap if not relative else gap / size if size else math.inf
+        found = gap
+        if relative:
+            found = gap / size if size else math.inf
         return Worst(found, index_in(box, position), to_json(x)[0], to_json(y)[0]) if gap else Worst()
 
     marks = Marks(over, index_in(box, first) if over else None)

@@ -7,6 +7,9 @@ from tensorcheck.render import complaints, text
 from tensorcheck.render.page import ViewOptions, inert
 from tensorcheck.render.views import first
 
+_ANNOTATION_CHARACTERS = 4096
+_KEPT_FREE = 40  # For the line that counts the rest.
+
 
 def _data(words: str) -> str:
     return words.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
@@ -23,8 +26,14 @@ def render(report: Report[Any], options: ViewOptions) -> str:
         groups.setdefault(("warning" if each.level == "warning" else "error", each.file), []).append(inert(message))
     commands = []
     for (severity, file), messages in groups.items():
-        shown = list(first(messages, options))
-        shown += [f"and {len(messages) - len(shown):,} more"] if len(shown) < len(messages) else []
+        shown, room = list[str](), _ANNOTATION_CHARACTERS - _KEPT_FREE
+        for message in first(messages, options):
+            if shown and len(_data(message)) > room:
+                break
+            shown.append(message if len(_data(message)) <= room else message[: room // 3] + "…")
+            room -= len(_data(shown[-1] + "\n"))
+        if len(shown) < len(messages):
+            shown.append(f"and {len(messages) - len(shown):,} more")
         place = f"file={_property(file)}," if file else ""
         commands.append(f"::{severity} {place}title=tensorcheck {report.command}::" + _data("\n".join(shown)) + "\n")
     return "".join(commands) + text.render(report, options)  # The log gets the usual report.

@@ -17,7 +17,7 @@ def require() -> None:
     extras.require("matplotlib", "plot", "--plot")
 
 
-def draw(report: Report[Timeline], path: str) -> None:
+def draw(report: Report[Timeline], path: str, format: str) -> None:
     from matplotlib.figure import Figure
 
     checkpoints = report.body.checkpoints
@@ -44,4 +44,4 @@ def draw(report: Report[Timeline], path: str) -> None:
             axes.axvline(x[found.index(True)], color=colour, linestyle="--", label=text)
     axes.set(yscale="log", xlabel="step" if numbered else "checkpoint", ylabel="L2 norm")
     figure.legend(loc="outside lower center", ncols=2, fontsize="small", frameon=False)
-    figure.savefig(path, dpi=130)
+    figure.savefig(path, dpi=130, format=format)

@@ -1,10 +1,35 @@
 """Looks into folders, on disk or remote."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
-from tensorcheck.core.errors import ReadError
+from tensorcheck.core import limits
+from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.locations import Url
+from tensorcheck.storage.stores import CHANGED
+
+PARTIAL = ".tensorcheck-partial"
+
+_TOOLS_FOLDERS = (
+    *(".git", ".hg", ".svn", ".dvc", ".cache", ".huggingface", ".locks", ".no_exist", ".ipynb_checkpoints"),
+    *(".venv", ".tox", ".nox", ".conda", ".pixi", ".eggs", ".hypothesis", ".idea", ".vscode"),
+    *(".snapshot", ".snapshots", ".zfs", ".Trash", ".Trashes", ".Spotlight-V100", ".fseventsd"),
+)
+_MARKS_OF_TOOLS = ("pyvenv.cfg", "CACHEDIR.TAG")
+
+
+class Stamp(NamedTuple):
+    size: int | None  # A web server's index does not say.
+    version: object = None
+
+
+class Listing(NamedTuple):
+    """All paths are within the root."""
+
+    files: list[str]
+    tools: list[str]  # The hidden folders of git and the like, which are not entered.
+    unlisted: dict[str, str]  # Folders that cannot be entered, with why.
 
 
 def is_folder(path: str) -> bool:
@@ -20,29 +45,85 @@ def exists(path: str) -> bool:
     return isinstance(path, Url) or os.path.exists(path)
 
 
-def files_under(root: str, stop_at: Callable[[list[str]], bool] = lambda names: False) -> Iterator[str]:
-    """Every file's path within `root`. Hidden folders are tools' own, and are passed over.
-
-    On disk, symbolic links are followed, of which the Hugging Face cache is made, and a folder whose names
-    satisfy `stop_at` gives only its own files.
-    """
-    if isinstance(root, Url):
-        from tensorcheck.storage.remote import objects
-
-        return (name for name in objects.list_files(root) if "/." not in f"/{os.path.dirname(name)}")
-    return _walk(root, "", (), stop_at)
+def _is_tools_own(name: str, holds: Collection[str] = ()) -> bool:
+    if not name.startswith("."):
+        return False
+    marked = any(mark in holds for mark in _MARKS_OF_TOOLS)
+    return marked or name in _TOOLS_FOLDERS or name.startswith(".Trash-") or name.endswith(PARTIAL)
 
 
-def _walk(root: str, inner: str, ancestors: tuple[str, ...], stop_at: Callable[[list[str]], bool]) -> Iterator[str]:
-    if (real := os.path.realpath(folder := os.path.join(root, inner))) in ancestors:
+def list_folder(root: str, stop_at: Callable[[list[str]], bool] = lambda names: False) -> Listing:
+    """On disk, symbolic links are followed, of which the Hugging Face cache is made, and a folder whose names
+    satisfy `stop_at` gives only its own files."""
+    listing = Listing([], [], {})
+    if not isinstance(root, Url):
+        _walk(root, "", (), stop_at, listing)
+        return listing
+    from tensorcheck.storage.remote import objects
+
+    for name in objects.list_files(root):
+        parts = name.split("/")
+        depth = next((depth for depth, part in enumerate(parts[:-1], 1) if _is_tools_own(part)), None)
+        if depth is None:
+            listing.files.append(name)
+        elif (tool := "/".join(parts[:depth])) not in listing.tools:
+            listing.tools.append(tool)
+    return listing
+
+
+def _walk(
+    root: str, inner: str, ancestors: tuple[str, ...], stop_at: Callable[[list[str]], bool], listing: Listing
+) -> None:
+    folder, name = os.path.join(root, inner), inner.rstrip("/")
+    if (real := os.path.realpath(folder)) in ancestors:
+        return
+    if _is_tools_own(os.path.basename(name)):
+        listing.tools.append(name)
+        return
+    if len(ancestors) > limits.NESTING:
+        listing.unlisted[name] = f"the folders nest deeper than the limit of {limits.NESTING}"
         return
     try:
         entries = list(os.scandir(folder))
     except OSError as error:
-        raise ReadError(f"cannot list {folder}: {error.strerror}") from error
-    stop = stop_at([entry.name for entry in entries])
+        listing.unlisted[name] = f"the folder cannot be listed: {cause_of(error)}"
+        return
+    names = [entry.name for entry in entries]
+    if _is_tools_own(os.path.basename(name), names):
+        listing.tools.append(name)
+        return
+    stop = stop_at(names)
     for entry in entries:
-        if not os.path.isdir(entry.path):
-            yield inner + entry.name
-        elif not entry.name.startswith(".") and not stop:
-            yield from _walk(root, f"{inner}{entry.name}/", (*ancestors, real), stop_at)
+        if not (os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()):
+            listing.files.append(inner + entry.name)
+        elif not stop:
+            _walk(root, f"{inner}{entry.name}/", (*ancestors, real), stop_at, listing)
+
+
+def _stamps(root: str) -> dict[str, Stamp]:
+    if isinstance(root, Url):
+        from tensorcheck.storage.remote import objects
+
+        return {name: Stamp(*stamp) for name, stamp in objects.list_files(root).items()}
+    listing, stamps = list_folder(root), {}
+    for name, why in listing.unlisted.items():
+        raise ReadError(f"{name}: {why}" if name else why)
+    for name in listing.files:
+        try:
+            status = os.stat(os.path.join(root, name))
+        except OSError as error:
+            raise ReadError(f"{name} cannot be opened: {cause_of(error)}") from error
+        stamps[name] = Stamp(status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
+    return stamps
+
+
+class Tree:
+    """A folder that is one tensor file, as it was when it was opened."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.files: Mapping[str, Stamp] = _stamps(path)
+
+    def check_unchanged(self) -> None:
+        if _stamps(self.path) != self.files:
+            raise ReadError(CHANGED)

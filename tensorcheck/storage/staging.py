@@ -7,12 +7,19 @@ import signal
 import stat
 import threading
 from collections.abc import Iterator
+from typing import Literal
+
+from tensorcheck.core.errors import WriteError
+from tensorcheck.storage import opened
+from tensorcheck.storage.folders import PARTIAL
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def _beside(path: str) -> str:
     """A hidden name, which a scan of the folder passes over if kill -9 leaves it behind."""
     folder, name = os.path.split(path)
-    return os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}.tensorcheck-partial")
+    return os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}{PARTIAL}")
 
 
 def _sync(path: str) -> None:
@@ -26,7 +33,7 @@ def _sync(path: str) -> None:
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Ctrl-C among the renames would leave some outputs old and some new. By then the work is done."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
     try:
         yield
@@ -35,8 +42,28 @@ def _uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def _rename_onto_nothing(path: str, destination: str) -> None:
+    """A plain rename would replace what has appeared there since we looked."""
+    try:
+        if os.path.isdir(path):
+            os.mkdir(destination)
+        else:
+            try:
+                os.link(path, destination)
+                return os.remove(path)
+            except FileExistsError:
+                raise
+            except OSError:  # This file system has no hard links.
+                os.close(os.open(destination, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        raise WriteError(f"{destination} has appeared since the write began. Pass --force to replace it") from None
+    return os.replace(path, destination)
+
+
 class Staging:
-    def __init__(self) -> None:
+    def __init__(self, may_replace: Literal["nothing", "other files", "inputs"]) -> None:
+        self.may_replace = may_replace
+        self._modes: dict[str, int] = {}
         self.staged: dict[str, str] = {}  # From each destination to where it is being written.
         self._folder: tuple[str, str] | None = None
         self._made: list[str] = []
@@ -53,11 +80,17 @@ class Staging:
             self._made.append(folder)
             os.mkdir(folder)
 
-    def new_file(self, destination: str) -> str:
+    def new_file(self, destination: str, like: str | None = None) -> str:
+        """It gets the permissions of the file that it replaces, or else of the file `like`."""
+        if self.may_replace != "inputs":
+            opened.protect(destination)
+        if like and os.path.isfile(like):
+            self._modes[destination] = stat.S_IMODE(os.stat(like).st_mode) & 0o777
         inside = self._folder and os.path.join(self._folder[1], os.path.relpath(destination, self._folder[0]))
         self.staged[destination] = path = inside or _beside(destination)
         self._make_folders(os.path.dirname(path))
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if _is_plain_file(destination) else 0o666))
+        private = destination in self._modes or _is_plain_file(destination)
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666))
         return path
 
     def commit(self) -> list[str]:
@@ -68,12 +101,15 @@ class Staging:
                 with contextlib.suppress(OSError):
                     os.chown(path, old.st_uid, old.st_gid)
                 os.chmod(path, stat.S_IMODE(old.st_mode))
+            elif destination in self._modes:
+                os.chmod(path, self._modes[destination])
         renames = [self._folder] if self._folder else list(self.staged.items())
         for folder in self._made:
             _sync(folder)
         with _uninterrupted():
+            rename = _rename_onto_nothing if self.may_replace == "nothing" else os.replace
             for destination, path in renames:
-                os.replace(path, destination)
+                rename(path, destination)
             written, self.staged, self._folder, self._made = list(self.staged), {}, None, []
             for folder in {os.path.dirname(destination) for destination, _ in renames}:
                 with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
@@ -88,6 +124,17 @@ class Staging:
                 for path in paths:
                     with contextlib.suppress(OSError):
                         remove(path)
+
+
+@contextlib.contextmanager
+def replacing(destination: str) -> Iterator[str]:
+    """The path to write in place of one file, such as a report. A link to it stays a link."""
+    staging = Staging("other files")
+    try:
+        yield staging.new_file(os.path.realpath(destination) if os.path.islink(destination) else destination)
+        staging.commit()
+    finally:
+        staging.discard()
 
 
 def _is_plain_file(path: str) -> bool:

@@ -12,6 +12,7 @@ from tensorcheck.core.checksums import CORRUPT, Checksum, Run
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.locations import Url
 from tensorcheck.core.source import PAGE, Store
+from tensorcheck.storage import opened
 
 Opener = TypeVar("Opener", bound=Callable[..., Any])
 
@@ -78,6 +79,9 @@ class LocalFile(Store):
         if not stat.S_ISREG(status.st_mode):
             raise ReadError("not a regular file: pipes and devices cannot be read at an offset")
         self.path, self.size, self._stamp = os.path.abspath(path), status.st_size, _stamp(status)
+        self._changed = (
+            status.st_ctime_ns
+        )  # Shows a rewrite that kept the old date. Other machines may not agree on it.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LocalFile) and (self.path, self._stamp) == (other.path, other._stamp)
@@ -94,7 +98,8 @@ class LocalFile(Store):
             offset, buffer = offset + done, buffer[done:]
 
     def check_unchanged(self) -> None:
-        if _stamp(os.stat(self.path)) != self._stamp:
+        status = os.stat(self.path)
+        if _stamp(status) != self._stamp or status.st_ctime_ns != self._changed:
             raise ReadError(CHANGED)
 
 
@@ -107,6 +112,13 @@ class Bytes(Store):
 
 
 def open_store(path: str) -> Store:
+    """For an input."""
+    opened.note(path)
+    return glance_at(path)
+
+
+def glance_at(path: str) -> Store:
+    """For a file that may turn out to be no input."""
     if not isinstance(path, Url):
         return LocalFile(path)
     from tensorcheck.storage.remote.objects import open_object
@@ -145,7 +157,8 @@ class Region(NamedTuple):
 
     def stream(self, *, eager: bool = False) -> io.BufferedReader:
         """A file object, for libraries that want one. `eager` is for reading it from start to end."""
-        return io.BufferedReader(_RawStream(self), PAGE if not self.store.remote else 1 << 20 if eager else 1 << 14)
+        ahead = 1 << 20 if eager else 1 << 14
+        return io.BufferedReader(_RawStream(self), PAGE if not self.store.remote else ahead)
 
 
 class Joined(Store):

@@ -193,3 +193,18 @@ def test_a_report_never_replaces_a_tensor_file(cli):
     np.save("a.npy", [9.0])
     assert cli("clip", "a.npy", "--value", 0, 1, "-o", "b.npy", "--report", "json:b.npy").code == 2
     assert np.load("b.npy") == 1
+
+
+def test_run_judges_as_scan_does(cli):
+    np.save("x.npy", [1, np.nan])
+    for index, code in ((1, 0), (0, 1)):
+        flags = "x.npy", "--allow", "x:nan", "--assert", f"first_nonfinite[0] == {index}"
+        assert cli("scan", *flags).code == cli("run", *flags).code == code
+
+
+@pytest.mark.parametrize(("values", "flags"), [([0.02], ["--strict"]), ([1j], ["--overflow", "saturate"])])
+def test_a_second_target_hides_no_finding(cli, values, flags):
+    np.save("w.npy", values)
+    assert (
+        cli("cast", "w.npy", "--to", "int8", *flags).code == cli("cast", "w.npy", "--to", "c64,int8", *flags).code == 1
+    )

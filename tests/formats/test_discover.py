@@ -46,7 +46,7 @@ def test_folders_follow_links_and_survive_cycles(cli):
     Path("snapshot/model.onnx").write_bytes(b"x")
     outcome = cli("scan", "snapshot")
     assert outcome.totals["nan"] == 1
-    assert "model.onnx" in outcome.report["notes"][0]
+    assert [(f["rule"], f["file"]) for f in outcome.report["findings"][1:]] == [("not-checked", "snapshot/model.onnx")]
     assert cli("scan", "snapshot", "--exclude-file", "deep").code == 2
 
 
@@ -56,8 +56,6 @@ def test_folders_follow_links_and_survive_cycles(cli):
         (b"", "empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html>", "HTML"),
-        (b"MATLAB 5.0 MAT-file", "-v7.3"),
-        (b"CDF\x01" + bytes(30), "netCDF-3"),
         (b"PK\3\4" + bytes(30), "truncated"),
         (b"\x93NUMPY\1\0\x76\0{'descr'", "truncated"),
         (bytes(4096), "never written"),

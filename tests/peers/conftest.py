@@ -27,6 +27,8 @@ def web(tmp_path):
             if not wanted or not path.is_file():
                 return super().do_GET()
             data = path.read_bytes()
+            if wanted[0] >= len(data):
+                return self.send_error(416)
             return self.send_range(data, wanted[0], min(wanted[1] + 1, len(data)))
 
         def send_range(self, data, start, stop, sent=None):

@@ -54,14 +54,14 @@ def test_running_out_of_room_leaves_the_old_output(source, out):
     assert "cannot write" in done.stdout
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_signal_during_the_write_leaves_the_old_content(cli, number):
     np.savez_compressed("a.npz", a=np.random.default_rng(0).integers(0, 9, 1_500_000).astype(float))
     before = Path("a.npz").read_bytes()
     process = subprocess.Popen(
         [*COMMAND, "clip", "a.npz", "--value", "0", "7", "--in-place"],
         stderr=subprocess.DEVNULL,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: [signal.signal(each, signal.SIG_DFL) for each in (signal.SIGINT, signal.SIGHUP)],
     )
     while len(os.listdir()) == 1 and process.poll() is None:
         time.sleep(0.001)

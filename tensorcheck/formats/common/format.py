@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from tensorcheck.core.source import Store
+from tensorcheck.formats.common.contents import HEAD_BYTES
 from tensorcheck.storage.stores import Region
 
 
@@ -16,7 +17,7 @@ class Sample(NamedTuple):
 
     @staticmethod
     def of(store: Store) -> "Sample":
-        return Sample(store, store.read(0, 512))
+        return Sample(store, store.read(0, HEAD_BYTES))
 
     def has_member(self, suffix: str) -> bool:
         """Whether it is a zip archive with such a member."""
@@ -34,6 +35,7 @@ class Format(NamedTuple):
     is_file: Callable[[Sample], bool] | None = None
     is_folder: Callable[[Collection[str]], bool] | None = None  # From the names of the folder's files.
     owns_subfolders: bool = False
+    parts: tuple[str, ...] = ()  # For a folder that shares itself with other files: how the names of its own end.
     writable: bool = False  # Whether its package has a `writer`, with a class Writer.
     converts_to: tuple[str, ...] = ()  # The extensions for which it is written from any other format.
     lost_in_conversion: str = ""

@@ -1,7 +1,8 @@
 """What every format's writer has in common."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from tensorcheck.core import words
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import WriteError
+from tensorcheck.core.inventory import Fate, having
 from tensorcheck.core.report import Finding
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import Tensor, TensorFile
@@ -50,6 +52,7 @@ class Writer(ABC):
                 )
         if target.fresh:
             self._say_what_is_lost()
+            refuse_bad_names(file.tensors)
         if edits or target.fresh:
             self.check()
         self.check_place()
@@ -85,16 +88,22 @@ class Writer(ABC):
         if len(set(names)) < len(names):
             raise WriteError("two tensors have the same name, which another format cannot hold")
         for tensor in file.tensors:
-            if tensor.gaps and not tensor.gaps.are_values:
+            if tensor.gaps and tensor.gaps.is_loss:
                 raise WriteError(f"{tensor.name} is only partly written, which {path} could not show")
             if tensor.missing is not None:
                 self.warn("dropped", tensor.name, f"in {path}, its fill values will look like data")
-        if file.skipped:
-            self.warn("dropped", None, f"{path} drops {words.listing([item.tensor or '' for item in file.skipped])}")
+        if dropped := file.skipped + having(Fate.NOT_READ, file.others):
+            self.warn("dropped", None, f"{path} drops {words.listing([item.tensor or '' for item in dropped])}")
         if self.target.loses and (file.format != "safetensors" or file.origin):
             self.notes.append(f"{path} drops {self.target.loses}")
         if len({tensor.tie or tensor for tensor in file.tensors}) < len(names):
             self.notes.append(f"{path} holds a separate copy for each name of a tied tensor")
+
+
+def refuse_bad_names(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if re.search("[\0\ud800-\udfff]", tensor.name):
+            raise WriteError(f"the name {tensor.name!a} holds a NUL or is not valid Unicode, so it cannot be written")
 
 
 def _layout(tensor: Tensor) -> object:

@@ -6,5 +6,6 @@ FORMAT = Format(
     name="pytorch-distributed",
     package=__name__,
     is_folder=lambda names: any(name.endswith(".distcp") for name in names),
+    parts=(".distcp", ".metadata"),
     lost_in_conversion="the sharding, and every value that is not a tensor",
 )

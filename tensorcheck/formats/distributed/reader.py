@@ -70,10 +70,11 @@ def read(file: TensorFile, options: ReadOptions) -> None:
         if name.startswith("/") or ".." in name.split("/"):
             raise ReadError(f"the metadata names {name}, which is outside its folder")
         try:
-            file.parts.append(open_store(locations.join(file.path, name)))
+            store = open_store(locations.join(file.path, name))
         except FileNotFoundError:
             raise ReadError(f"{name} is missing: the save or the copy did not finish") from None
-        return Region.of(file.parts[-1])
+        file.parts.append(store)
+        return Region.of(store)
 
     def stored(info: Any) -> Region:
         name, offset, length = (info.state.get(key) for key in ("relative_path", "offset", "length"))

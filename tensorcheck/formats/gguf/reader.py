@@ -1,6 +1,7 @@
 """GGUF. The `gguf` package dequantizes. Its reader maps the file and builds every token, so it is not used."""
 
 import math
+import os
 import struct
 from typing import Any
 
@@ -18,6 +19,7 @@ from tensorcheck.storage.stores import Region, truncated
 _PLAIN = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64", 30: "bfloat16"}
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _TEXT, _ARRAY = 8, 9
+_MOST_SPLITS = 65_535
 
 
 class _Header:
@@ -67,6 +69,7 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
     limits.check("the number of tensors", count, limits.TENSORS)
     limits.check("the number of metadata entries", entries, limits.TENSORS)
     metadata = {header.name(): header.value(header.scalar("I")) for _ in range(entries)}
+    file.siblings = _other_splits(file.path, metadata)
     described = []
     for _ in range(count):
         name = header.name()
@@ -86,6 +89,18 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
         if start + offset + size > region.size:
             raise truncated(name, start + offset + size, region.size)
         file.tensors.append(tensor)
+
+
+def _other_splits(path: str, metadata: dict[str, Any]) -> list[str]:
+    """A split model's files find each other by their names alone."""
+    count, number = metadata.get("split.count"), metadata.get("split.no", 0)
+    if type(count) is not int or count < 2 or type(number) is not int:
+        return []
+    limits.check("the number of splits", count, _MOST_SPLITS)
+    tail = f"-{number + 1:05}-of-{count:05}.gguf"
+    if not (name := os.path.basename(path)).endswith(tail):
+        raise ReadError(f"it is part {number + 1} of {count}, and the others are found only if its name ends in {tail}")
+    return [f"{name.removesuffix(tail)}-{other + 1:05}-of-{count:05}.gguf" for other in range(count) if other != number]
 
 
 def _tensor(name: str, shape: Shape, code: int, data: Region, order: Any) -> tuple[Tensor, int]:

@@ -54,12 +54,16 @@ def is_netcdf(attributes: Attributes) -> bool:
     return not attributes.keys().isdisjoint(("_NCProperties", "_Netcdf4Dimid", "_Netcdf4Coordinates"))
 
 
-def is_placeholder(attributes: Attributes) -> bool:
+def is_placeholder(attributes: Attributes, dataset: Any) -> bool:
     """Whether a dataset only looks like values: a bare netCDF dimension, or an empty MATLAB or pandas array."""
     return (
         text(attributes, "NAME").startswith("This is a netCDF dimension but not a netCDF variable")
         or bool(np.any(attributes.get("MATLAB_empty", 0)))
-        or ("value_type" in attributes and "shape" in attributes)
+        or (
+            "value_type" in attributes
+            and "shape" in attributes
+            and dataset.get_space().get_simple_extent_npoints() <= 1
+        )
     )
 
 

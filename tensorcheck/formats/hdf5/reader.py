@@ -15,11 +15,10 @@ from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import Gaps, ReadOptions, Tensor, TensorFile
 from tensorcheck.formats.common import records
 from tensorcheck.formats.common.roles import role_of
-from tensorcheck.formats.common.strided import Strided, checked_shape
 from tensorcheck.formats.hdf5 import conventions, handles, storage
-from tensorcheck.formats.hdf5.sources import DEFLATE, SHUFFLE, Dataset, Deflated, Ragged
+from tensorcheck.formats.hdf5.sources import Ragged
 from tensorcheck.formats.hdf5.walk import Found, Place, Walk
-from tensorcheck.storage.stores import Region, truncated
+from tensorcheck.storage.stores import Region
 
 # HDF5 2's own small floats, by their bits of exponent and mantissa. h5py would convert them, or refuse.
 _SMALL_FLOATS = {(8, 7): DTYPES["bfloat16"], (4, 3): DTYPES["float8_e4m3fn"], (5, 2): DTYPES["float8_e5m2"]}
@@ -60,9 +59,16 @@ class _Reader:
     def add(self, found: Found) -> None:
         dataset = h5py.h5d.open(found.place.root, found.place.path)
         attributes = conventions.attributes_of(dataset)
-        if conventions.is_placeholder(attributes):
+        creation = dataset.get_create_plist()
+        virtual = creation.get_layout() == h5py.h5d.VIRTUAL
+        if not virtual and conventions.is_placeholder(attributes, dataset):
+            self.file.skip(found.name)
             return
-        if reason := "no dataspace" if dataset.shape is None else conventions.disguised_as(found.name, attributes):
+        if (
+            reason := "no dataspace"
+            if not virtual and dataset.shape is None
+            else conventions.disguised_as(found.name, attributes)
+        ):
             self.file.skip(found.name, reason)
             return
         self.coordinates.update(conventions.named_coordinates(found.name, attributes))
@@ -70,17 +76,11 @@ class _Reader:
         leaves = self._numeric_leaves(found.name, raw, special)
         if not leaves:
             return
-        creation = dataset.get_create_plist()
-        written = storage.written_boxes(self.walk, found.place, dataset, creation)
-        if creation.get_external_count():
-            whole = storage.external(self.walk, found.place, dataset, creation, raw)
-        else:
-            whole = _source(found.place, dataset, creation, raw, written, verbatim=special is not None)
-        virtual = creation.get_layout() == h5py.h5d.VIRTUAL
+        whole, written = storage.locate(self.walk, found.place, raw, verbatim=special is not None)
         elsewhere = virtual or creation.get_external_count() > 0 or found.place.region != self.walk.region
         for name, leaf, inner, dtype in leaves:
             source: Source = whole
-            if inner and isinstance(whole, Dataset):
+            if inner:
                 source = Ragged(whole, leaf, inner, dtype)
             elif raw.names or raw.subdtype:
                 source = records.Field(whole, leaf, dtype)
@@ -121,13 +121,9 @@ class _Reader:
 
 
 def _what_it_is(raw: np.dtype[Any]) -> str:
-    return (
-        "text"
-        if h5py.check_string_dtype(raw)
-        else "references"
-        if h5py.check_ref_dtype(raw)
-        else records.what_it_is(raw)
-    )
+    if h5py.check_string_dtype(raw):
+        return "text"
+    return "references" if h5py.check_ref_dtype(raw) else records.what_it_is(raw)
 
 
 def _element_type(
@@ -147,32 +143,6 @@ def _element_type(
         if dtype := records.number_type(raw, options._replace(assume_dtype=named or options.assume_dtype)):
             return dtype.storage, dtype
     return raw, None
-
-
-def _source(
-    place: Place,
-    dataset: Any,
-    creation: Any,
-    raw: np.dtype[Any],
-    written: list[Box] | None,
-    *,
-    verbatim: bool,
-) -> Source:
-    shape, filters, region = checked_shape(dataset.shape), handles.filters_of(creation), place.region
-    plain = raw.kind in "biufc" and written is None and (verbatim or dataset.get_type() == h5py.h5t.py_create(raw))
-    if plain and not region.store.sequential and (offset := dataset.get_offset()) is not None:
-        if (end := offset + math.prod(shape) * raw.itemsize) > region.size:
-            raise truncated("the dataset", end, region.size)
-        return Strided(region.store, region.start + offset, shape, raw, checksum=region.checksum)
-    chunk = creation.get_chunk() if creation.get_layout() == h5py.h5d.CHUNKED else None
-    chunk_bytes = math.prod(chunk) * raw.itemsize if chunk else 0
-    limits.check("the size of a chunk", chunk_bytes, limits.CHUNK_BYTES)
-    source = Dataset(region, place.path, shape, raw, verbatim=verbatim)
-    if plain and filters in ([DEFLATE], [SHUFFLE, DEFLATE]) and chunk_bytes >= 8192:
-        source = Deflated(region, place.path, shape, raw, verbatim=verbatim)
-        source.filters = filters
-    source.chunk, source.written = chunk if filters or chunk_bytes <= boxes.BLOCK_BYTES else None, written
-    return source
 
 
 def _gaps(source: Source, written: list[Box], leaf: records.Leaf) -> Gaps:

@@ -109,7 +109,7 @@ class Ragged(Source):
 
     ROWS = 256
 
-    def __init__(self, parent: Dataset, outer: records.Leaf, inner: records.Leaf, dtype: DType) -> None:
+    def __init__(self, parent: Source, outer: records.Leaf, inner: records.Leaf, dtype: DType) -> None:
         self.parent, self.outer, self.inner, self.dtype = parent, outer, inner, dtype
         slab = boxes.tile_of(parent.shape, boxes.BLOCK_BYTES // self.ROWS)
         self.slabs = list(boxes.grid(boxes.whole(parent.shape), slab))

@@ -1,8 +1,8 @@
-"""Which parts of a dataset really exist. HDF5 reads the rest as a fill value, without a word."""
+"""Where a dataset's values lie, and which really exist. HDF5 reads the rest as a fill value, without a word."""
 
 import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -10,23 +10,64 @@ import numpy as np
 from tensorcheck.core import boxes, limits
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.errors import ReadError
-from tensorcheck.core.source import Source
-from tensorcheck.formats.common.strided import Strided
+from tensorcheck.core.source import Fetcher, Source
+from tensorcheck.formats.common.strided import Strided, checked_shape
 from tensorcheck.formats.hdf5 import handles
+from tensorcheck.formats.hdf5.sources import DEFLATE, SHUFFLE, Dataset, Deflated
+from tensorcheck.formats.hdf5.virtual import Mapping, Virtual, lattice_of, unlimited_axis
 from tensorcheck.formats.hdf5.walk import Place, Walk
-from tensorcheck.storage.stores import Joined, LocalFile, Region, truncated
+from tensorcheck.storage.stores import Joined, Region, truncated
+
+_WORTH_INFLATING = 8192  # Bytes in a chunk, from which our own threads beat h5py.
+_DEEPEST_VIRTUAL = 8
 
 
-def written_boxes(walk: Walk, place: Place, dataset: Any, creation: Any, depth: int = 0) -> list[Box] | None:
-    """The written parts, in C order of their corners, or None if all is written."""
-    layout, shape = creation.get_layout(), dataset.shape
-    if not math.prod(shape):
-        return None
-    if layout == h5py.h5d.VIRTUAL:
-        return _mapped(walk, place, shape, creation, depth)
-    if layout == h5py.h5d.CHUNKED:
-        return _chunks(dataset, shape, creation.get_chunk())
-    return None if creation.get_external_count() or dataset.get_storage_size() else []
+class Stored(NamedTuple):
+    source: Source
+    written: list[Box] | None  # The written parts, in C order of their corners, or None if all is written.
+
+
+def locate(walk: Walk, place: Place, raw: np.dtype[Any], *, verbatim: bool, depth: int = 0) -> Stored:
+    """With `verbatim`, the file's bytes are taken as they are, with no conversion to `raw` by HDF5."""
+    dataset = h5py.h5d.open(place.root, place.path)
+    creation = dataset.get_create_plist()
+    if creation.get_layout() == h5py.h5d.VIRTUAL:
+        limits.check("the depth of virtual datasets", depth, _DEEPEST_VIRTUAL)
+        return _virtual(walk, place, dataset, raw, verbatim, depth)
+    if creation.get_external_count():
+        return Stored(_external(walk, place, dataset, creation, raw), None)
+    written = None
+    if creation.get_layout() == h5py.h5d.CHUNKED:
+        written = _chunks(dataset, dataset.shape, creation.get_chunk())
+    elif math.prod(dataset.shape) and not dataset.get_storage_size():
+        written = []
+    return Stored(_source(place, dataset, creation, raw, written, verbatim=verbatim), written)
+
+
+def _source(
+    place: Place,
+    dataset: Any,
+    creation: Any,
+    raw: np.dtype[Any],
+    written: list[Box] | None,
+    *,
+    verbatim: bool,
+) -> Source:
+    shape, filters, region = checked_shape(dataset.shape), handles.filters_of(creation), place.region
+    plain = raw.kind in "biufc" and written is None and (verbatim or dataset.get_type() == h5py.h5t.py_create(raw))
+    if plain and not region.store.sequential and (offset := dataset.get_offset()) is not None:
+        if (end := offset + math.prod(shape) * raw.itemsize) > region.size:
+            raise truncated("the dataset", end, region.size)
+        return Strided(region.store, region.start + offset, shape, raw, checksum=region.checksum)
+    chunk = creation.get_chunk() if creation.get_layout() == h5py.h5d.CHUNKED else None
+    chunk_bytes = math.prod(chunk) * raw.itemsize if chunk else 0
+    limits.check("the size of a chunk", chunk_bytes, limits.CHUNK_BYTES)
+    source = Dataset(region, place.path, shape, raw, verbatim=verbatim)
+    if plain and filters in ([DEFLATE], [SHUFFLE, DEFLATE]) and chunk_bytes >= _WORTH_INFLATING:
+        source = Deflated(region, place.path, shape, raw, verbatim=verbatim)
+        source.filters = filters
+    source.chunk, source.written = chunk if filters or chunk_bytes <= boxes.BLOCK_BYTES else None, written
+    return source
 
 
 def _chunks(dataset: Any, shape: Shape, chunk: Shape) -> list[Box] | None:
@@ -38,14 +79,14 @@ def _chunks(dataset: Any, shape: Shape, chunk: Shape) -> list[Box] | None:
     return [part for cell in cells if (part := boxes.overlap(cell, boxes.whole(shape)))]
 
 
-def external(walk: Walk, place: Place, dataset: Any, creation: Any, raw: np.dtype[Any]) -> Source:
+def _external(walk: Walk, place: Place, dataset: Any, creation: Any, raw: np.dtype[Any]) -> Source:
     """Raw bytes in other files. HDF5 would look for them in the working directory, and pad a short one with zeros."""
     if raw.hasobject or raw.itemsize != dataset.get_type().get_size():
         raise ReadError("external storage of this type is not read")
     parts, remaining = [], math.prod(dataset.shape) * raw.itemsize
     for position in range(creation.get_external_count()):
         name, offset, size = creation.get_external(position)
-        store, used = LocalFile(walk.referenced(place.region, os.fsdecode(name))), min(size, remaining)
+        store, used = walk.referenced(place.region, os.fsdecode(name)), min(size, remaining)
         if store.size < offset + used:
             raise truncated(os.fsdecode(name), offset + used, store.size)
         parts.append(Region(store, offset, used))
@@ -53,40 +94,34 @@ def external(walk: Walk, place: Place, dataset: Any, creation: Any, raw: np.dtyp
     return Strided(Joined(parts), 0, dataset.shape, raw)
 
 
-def _bounds(space: Any) -> Box:
-    if not space.shape:
-        return ()
-    return tuple(slice(first, last + 1) for first, last in zip(*space.get_select_bounds(), strict=True))
-
-
-def _mapped(walk: Walk, place: Place, shape: Shape, creation: Any, depth: int) -> list[Box] | None:
-    limits.check("the depth of virtual datasets", depth, 8)
-    parts, mapped = [], 0
+def _virtual(walk: Walk, place: Place, dataset: Any, raw: np.dtype[Any], verbatim: bool, depth: int) -> Stored:
+    creation, mappings, growing = dataset.get_create_plist(), [], set()
     for position in range(creation.get_virtual_count()):
-        file_name, path = creation.get_virtual_filename(position), creation.get_virtual_dsetname(position)
-        source = walk.resolve_in(place.region, file_name, path.encode())
-        dataset = handles.open_dataset(*source).id
-        if dataset.get_create_plist().get_external_count():
-            raise ReadError(f"its source {path} has external storage. Scan {file_name} instead")
-        target, wanted = creation.get_virtual_vspace(position), creation.get_virtual_srcspace(position)
-        if _is_unlimited(target):
-            return None  # Its extent follows its sources'.
-        if wanted.get_select_type() == h5py.h5s.SEL_ALL:
-            short = math.prod(dataset.shape) < target.get_select_npoints()
-        else:
-            short = any(side.stop > length for side, length in zip(_bounds(wanted), dataset.shape, strict=True))
-        if short or written_boxes(walk, source, dataset, dataset.get_create_plist(), depth + 1) is not None:
+        names = creation.get_virtual_filename(position), creation.get_virtual_dsetname(position)
+        file_name, path = (name.replace("%%", "%") for name in names)
+        origin = walk.resolve_in(place.region, file_name, path.encode())
+        found = h5py.h5d.open(origin.root, origin.path)
+        if found.get_create_plist().get_external_count() or (verbatim and found.get_type() != dataset.get_type()):
+            raise ReadError(f"its source {path} has external storage or another type. Scan {file_name} instead")
+        source, written = locate(walk, origin, raw, verbatim=verbatim, depth=depth + 1)
+        here, there = creation.get_virtual_vspace(position), creation.get_virtual_srcspace(position)
+        picked, length = lattice_of(there, source.shape), None
+        if (axis := unlimited_axis(there)) is not None:
+            length = picked.shape[axis]
+            growing.add(unlimited_axis(here) or 0)
+        target = lattice_of(here, here.shape, length)
+        if not target.size:
+            continue
+        if written is not None or picked.size < target.size or not boxes.contains(source.shape, picked.bounds):
             raise ReadError(f"its source {path} in {file_name} is only partly written. Scan that file instead")
-        parts.append(_bounds(target))
-        mapped += target.get_select_npoints()
-    parts.sort(key=boxes.origin)
-    if mapped != boxes.size_of(parts) or not boxes.are_disjoint(parts):
-        if mapped < math.prod(shape):
-            raise ReadError("its sources interleave and leave gaps. Scan the source files instead")
-        return None
-    return None if mapped == math.prod(shape) else parts
-
-
-def _is_unlimited(space: Any) -> bool:
-    regular = space.get_select_type() == h5py.h5s.SEL_HYPERSLABS and space.is_regular_hyperslab()
-    return regular and any(h5py.h5s.UNLIMITED in part for part in space.get_regular_hyperslab())
+        mappings.append(Mapping(source, picked, target))
+    # HDF5 would open every source to find the extent, and keep them open.
+    shape = list(creation.get_virtual_vspace(0).shape if growing else dataset.shape)
+    for axis in growing:
+        shape[axis] = max((mapping.target.bounds[axis].stop for mapping in mappings), default=0)
+    whole = Virtual(checked_shape(shape), raw, mappings)
+    if whole.written is not None:
+        gap = tuple(slice(at, at + 1) for at in boxes.first_outside(whole.written, whole.shape))
+        block = Dataset(place.region, place.path, whole.shape, raw, verbatim=verbatim).read(gap, Fetcher())
+        whole.fill = block.reshape(block.shape[len(gap) :])
+    return Stored(whole, whole.written)

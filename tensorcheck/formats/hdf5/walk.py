@@ -8,10 +8,11 @@ import h5py
 
 from tensorcheck.core import limits
 from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.source import Store
 from tensorcheck.core.tensor import ReadOptions, TensorFile
 from tensorcheck.formats.hdf5 import handles
 from tensorcheck.formats.hdf5.conventions import Attributes, attributes_of
-from tensorcheck.storage.stores import LocalFile, Region
+from tensorcheck.storage.stores import Region, open_store
 
 
 class Place(NamedTuple):
@@ -43,6 +44,7 @@ class Walk:
     def __init__(self, file: TensorFile, region: Region, options: ReadOptions) -> None:
         self.file, self.region, self.options = file, region, options
         self.referenced_files: dict[str, str] = {}
+        self._parts: dict[str, Store] = {}
 
     def datasets(self) -> Iterator[Found]:
         """Hard links come first, so that a dataset's first name is its real one. Each group is entered once."""
@@ -61,6 +63,7 @@ class Walk:
                     limits.check("the depth of the groups", name.count("/"), limits.NESTING)
                     self._enter(name, place, pending)
             except Dangling as error:
+                self.file.skip(name)
                 self.file.warn("dangling-link", name, str(error))
             except Exception as error:  # One damaged object must not hide the others.
                 self.file.fail(name or None, cause_of(error))
@@ -99,15 +102,20 @@ class Walk:
     def resolve_in(self, region: Region, file_name: str, path: bytes, hops: int = 0) -> Place:
         """An object in the file that `region` names. Its absence means that data is gone, and is an error."""
         if file_name != ".":
-            region = Region.of(LocalFile(self.referenced(region, file_name)))
+            region = Region.of(self.referenced(region, file_name))
         try:
             return self.resolve(Place(region, b"/"), path, hops)
         except Dangling:
             raise ReadError(f"refers to {path.decode(errors='replace')} in {file_name}, which is missing") from None
+        except ReadError as error:
+            raise ReadError(f"refers to {file_name}: {error}") from error
 
-    def referenced(self, region: Region, file_name: str) -> str:
+    def referenced(self, region: Region, file_name: str) -> Store:
         top, anywhere = self.region.store.path, self.options.follow_external
         path = handles.referenced_path(region, file_name, top=top, anywhere=anywhere)
         if region == self.region:
             self.referenced_files[file_name] = path
-        return path
+        if path not in self._parts:
+            self._parts[path] = open_store(path)
+            self.file.parts.append(self._parts[path])
+        return self._parts[path]

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 from tensorcheck.formats.common import writer
 from tensorcheck.formats.hdf5 import writer as hdf5
-from tensorcheck.formats.keras import WEIGHTS
+from tensorcheck.formats.keras.reader import weights_member
 from tensorcheck.storage import archives
+from tensorcheck.storage.folders import PARTIAL
 from tensorcheck.storage.stores import LocalFile, Region
 from tensorcheck.storage.zips import write_archive
 
@@ -18,13 +19,11 @@ class Writer(hdf5.Writer):
     def writing(self, path: str) -> Iterator[writer.Sinks]:
         assert self.file.store is not None
         whole = Region.of(self.file.store)
-        with tempfile.NamedTemporaryFile(
-            dir=os.path.dirname(path) or ".", prefix=".", suffix=".tensorcheck-partial"
-        ) as weights:
+        with tempfile.NamedTemporaryFile(dir=os.path.dirname(path) or ".", prefix=".", suffix=PARTIAL) as weights:
             with super().writing(weights.name) as sinks:
                 yield sinks
             new = Region.of(LocalFile(weights.name))
             members = archives.open_archive(whole).infolist()
             write_archive(
-                path, ((m, new if m.filename.endswith(WEIGHTS) else archives.member_region(whole, m)) for m in members)
+                path, ((m, new if m is weights_member(members) else archives.member_region(whole, m)) for m in members)
             )

@@ -17,6 +17,8 @@ from tensorcheck.formats.common.strided import checked_shape
 from tensorcheck.formats.npy import MAGIC
 from tensorcheck.storage.stores import Region, truncated
 
+_MANY_ARRAYS = 10_000
+
 
 class StoredArray(NamedTuple):
     header: Header
@@ -41,6 +43,9 @@ def read_arrays(file: TensorFile, name: str, region: Region, options: ReadOption
             break
         limits.check("the number of arrays", len(arrays), limits.TENSORS)
         region = region.part(arrays[-1].region.size)
+        if len(arrays) == _MANY_ARRAYS:  # Counting the rest is a hundred times quicker than describing them.
+            rest = sum(chunk.count(MAGIC) for chunk in region.chunks())
+            limits.check("the number of arrays", len(arrays) + rest, limits.TENSORS)
     return arrays
 
 

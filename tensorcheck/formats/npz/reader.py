@@ -5,6 +5,7 @@ from zipfile import ZipInfo
 
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.tensor import ReadOptions, TensorFile
+from tensorcheck.formats.common.members import account_for
 from tensorcheck.formats.npy import MAGIC
 from tensorcheck.formats.npy import reader as npy
 from tensorcheck.storage import archives
@@ -40,7 +41,7 @@ def _read_member(file: TensorFile, name: str, info: ZipInfo, region: Region, opt
     if info.filename.endswith(".npy") or region.read(0, 6) == MAGIC:
         arrays = npy.read_arrays(file, name, region, options)
     elif not info.is_dir():
-        file.skip(name, "not an array")
+        account_for(file, name, region, "not an array")
     if isinstance(region.store, archives.Decompressed):
         region.store.close()
     if region.checksum and not any(array.tensors for array in arrays):

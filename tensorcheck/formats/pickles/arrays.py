@@ -1,19 +1,26 @@
 """NumPy arrays and scalars inside a pickle."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
 
-from tensorcheck.core import limits
+from tensorcheck.core import limits, words
 from tensorcheck.core.dtypes import DTYPES, DType
 from tensorcheck.core.errors import ReadError
+from tensorcheck.core.tensor import ReadOptions
+from tensorcheck.formats.common import contents
 from tensorcheck.formats.common.arrays import Header, tensors_of
 from tensorcheck.formats.common.strided import checked_shape
 from tensorcheck.formats.pickles.machine import Global, Object, region_of
 from tensorcheck.formats.pickles.walk import Children, Node, Walk
+from tensorcheck.storage.stores import Region
 
 IN_PICKLE = "in a pickle"  # The `origin` of such a tensor.
+
+_LARGE = 4096  # Fewer bytes are taken for a hash or a key, unless they start as a tensor file does.
+_TENSOR_FILE = re.compile(rb"\x93NUMPY|PK\x03\x04|\x89HDF|\x80[\x02-\x05].{40}|...\0\0\0\0\0\{", re.DOTALL)
 
 
 def read(walk: Walk, node: Node) -> Children | None:
@@ -42,10 +49,36 @@ def read(walk: Walk, node: Node) -> Children | None:
     if header.nbytes != region.size:
         raise ReadError("corrupt: the array's bytes do not fit its shape and dtype")
     options = walk.options._replace(assume_dtype=special or walk.options.assume_dtype)
-    for tensor in tensors_of(walk.file, walk.name_of(node), header, region, options, axes):
-        tensor.origin, tensor.tie = IN_PICKLE, (id(walk), id(value), tensor.name.removeprefix(walk.name_of(node)))
-        walk.add(node, tensor)
+    _add(walk, node, header, region, options, axes)
     return []
+
+
+def read_bytes(walk: Walk, node: Node) -> Children | None:
+    """The standard library's arrays, and bytes that may be another library's."""
+    value = node.value
+    kind = value.kind if type(value) is Object else ""
+    if kind == "array._array_reconstructor":
+        _, code, machine_format, data = value.arguments
+        if code in ("f", "d"):
+            raw, region = np.dtype(code).newbyteorder(">" if machine_format % 2 else "<"), region_of(data)
+            _add(walk, node, Header(raw, (region.size // raw.itemsize,), False), region, walk.options)
+        return []
+    if type(value) not in (Region, bytes) and kind != "_codecs.encode":
+        return None
+    region = region_of(value)
+    head = region.read(0, contents.HEAD_BYTES)
+    if (region.size >= _LARGE or _TENSOR_FILE.match(head)) and contents.suspicion("", region, head):
+        walk.file.pass_over(
+            walk.name_of(node), f"{words.size(region.size)} of bytes inside a pickle, which may be numbers"
+        )
+    return []
+
+
+def _add(walk: Walk, node: Node, header: Header, region: Region, options: ReadOptions, axes: Any = None) -> None:
+    name = walk.name_of(node)
+    for tensor in tensors_of(walk.file, name, header, region, options, axes):
+        tensor.origin, tensor.tie = IN_PICKLE, (walk.identity, id(node.value), tensor.name.removeprefix(name))
+        walk.add(node, tensor)
 
 
 def _scalar(walk: Walk, node: Node, dtype: Any, data: Any) -> Children:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tensorcheck.core import limits
-from tensorcheck.core.errors import ReadError
+from tensorcheck.core.errors import ReadError, UnknownFormat
 from tensorcheck.storage.stores import Bytes, Region, truncated
 
 Span = tuple[int, int]
@@ -108,7 +108,8 @@ class _Machine:
     def take(self, size: int) -> bytes:
         if size > 255:
             self.check_room(size)
-            self.held += size
+        self.held += size
+        if self.held > limits.PICKLE_BYTES:
             limits.check("the size of the pickle", self.held, limits.PICKLE_BYTES)
         if len(data := self.stream.read(size)) < size:
             raise truncated("the pickle", self.region.size + size - len(data), self.region.size)
@@ -122,9 +123,11 @@ class _Machine:
         return int.from_bytes(self.take(width), "little")
 
     def line(self) -> str:
-        text = self.stream.readline(1 << 20)
+        text = self.stream.readline(limits.PICKLE_BYTES + 1 - self.held)
         if not text.endswith(b"\n"):
             raise truncated("the pickle", self.region.size + 1, self.region.size)
+        self.held += len(text)
+        limits.check("the size of the pickle", self.held, limits.PICKLE_BYTES)
         return text[:-1].decode("latin-1")
 
     def make(self, value: Any, weight: int = 1) -> None:
@@ -175,13 +178,18 @@ class _Machine:
         value = self.memo[self.unsigned(width) if width else int(self.line())]
         if type(value) is str:
             self.text_starts = self.text_starts[1], start
-        self.make(Global(value.name, start)) if type(value) is Global else self.push(value)
+        if type(value) is Global:
+            self.make(Global(value.name, start))
+        else:
+            self.push(value)
 
     def named(self) -> Global:
         start = self.stream.tell() - 1
         return Global(f"{self.line()}.{self.line()}", start)
 
     def call(self, maker: Any, arguments: Any) -> None:
+        if type(maker) is Global and "joblib.numpy_pickle" in maker.name:  # Raw bytes follow, which are no opcodes.
+            raise UnknownFormat("joblib files are not read. Save the arrays with np.savez")
         self.make(Object(maker, arguments, (getattr(maker, "start", 0), self.stream.tell())), 3)
 
     def extend(self, items: list[Any]) -> None:

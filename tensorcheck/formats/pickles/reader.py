@@ -6,7 +6,7 @@ from tensorcheck.core import limits
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
 from tensorcheck.formats.pickles import arrays, machine
-from tensorcheck.formats.pickles.torch_tensors import TorchReader
+from tensorcheck.formats.pickles.torch_tensors import TorchReader, View
 from tensorcheck.formats.pickles.walk import Walk
 from tensorcheck.storage.stores import Region
 
@@ -25,7 +25,17 @@ def walk(
     file: TensorFile, options: ReadOptions, name: str, root: Any, reader: TorchReader | None = None
 ) -> list[Tensor]:
     """Adds a loaded pickle's tensors to the file, with `name` before theirs."""
-    return Walk(file, options, [reader or TorchReader(_no_storage), arrays.read]).run(name, root)
+    tensors = Walk(file, options, [reader or TorchReader(_no_storage), arrays.read, arrays.read_bytes]).run(name, root)
+    views = [tensor for tensor in tensors if isinstance(tensor.origin, View)]
+    stored = sum(
+        {
+            (id(view.origin.storage.store), view.origin.storage.start): view.origin.storage.size for view in views
+        }.values()
+    )
+    sizes = {view.tie: view.size for view in views}
+    limit = max(2 * limits.VIEW_VALUES, limits.VIEW_REPEATS * stored)
+    limits.check("the size of all views that repeat their storages", sum(sizes.values()), limit)
+    return tensors
 
 
 def _no_storage(key: str) -> Region:

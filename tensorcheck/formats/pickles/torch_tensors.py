@@ -79,6 +79,7 @@ class TorchReader:
                 self._add_quantized(walk, node, arguments)
                 return []
             case "_rebuild_meta_tensor_no_storage":
+                walk.file.skip(walk.name_of(node))
                 walk.file.warn("no-data", walk.name_of(node), "a meta tensor, which has no values to check")
                 return []
             case "_rebuild_device_tensor_from_numpy" | "_rebuild_device_tensor_from_cpu_tensor":

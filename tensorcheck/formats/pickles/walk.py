@@ -10,9 +10,11 @@ from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.tensor import ReadOptions, Role, Tensor, TensorFile
 from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.pickles.machine import Object, Persistent
+from tensorcheck.storage.stores import Region
 
 Children = list[tuple[Any, Any]]  # Keys with their values. With the key None, a value takes its parent's name.
 
+_HOLDERS = (Object, list, tuple, Persistent, Region, bytes)
 _TRANSPARENT_KEYS = ("_modules", "_parameters", "_buffers")  # Without them, a module's names are its state_dict's.
 _MOST_FLOAT_WARNINGS = 100
 
@@ -34,14 +36,17 @@ class Walk:
         self.file, self.options, self.readers = file, options, readers
         self._found: list[tuple[tuple[int, ...], Tensor]] = []
         self._float_warnings = 0
+        self.identity = len(file.tensors)  # Tells this pickle from others in the file, whose ids it may reuse.
 
     def name_of(self, node: Node) -> str:
         return node.name or self.file.stem
 
     def add(self, node: Node, tensor: Tensor) -> None:
-        declared = "counter" if node.role == "optimizer" and tensor.name.endswith(".step") else node.role
         by_name = role_of(tensor.name, tensor.shape)
-        tensor.role = declared if declared and (declared != "optimizer" or by_name != "counter") else by_name
+        if node.role == "optimizer" and (by_name == "counter" or tensor.name.endswith(".step")):
+            tensor.role = "counter"
+        else:
+            tensor.role = node.role or by_name
         if node.sparse:
             tensor.encoding, tensor.may_repeat = (
                 f"sparse, of shape {words.shape(node.sparse.shape)}",
@@ -91,7 +96,7 @@ class Walk:
         is_optimizer = {"state", "param_groups"} <= {key for key, _ in children[:16] if type(key) is str}
         for position, (key, value) in enumerate(children):
             if is_optimizer and key == "param_groups" and type(value) is list:
-                self.file.optimizers[f"{parent.name}." * bool(parent.name)] = list(
+                self.file.optimizers[f"{parent.name}." if parent.name else ""] = list(
                     map(_parameter_group, value[:10_000])
                 )
             role = "optimizer" if is_optimizer and key == "state" else parent.role
@@ -99,7 +104,7 @@ class Walk:
                 value, role = value.value, "index"
             sparse = value if isinstance(value, SparseValues) else None
             value = sparse.value if sparse else value
-            if type(value) in (Object, list, tuple, Persistent) or (type(value) is float and not math.isfinite(value)):
+            if type(value) in _HOLDERS or (type(value) is float and not math.isfinite(value)):
                 part = _label(key, position)
                 name = f"{parent.name}.{part}" if parent.name and part else parent.name or part
                 yield Node(name, value, (*parent.order, position), role, sparse)
@@ -132,11 +137,9 @@ def _label(key: Any, position: int) -> str:
     if key is None or (type(key) is str and key in _TRANSPARENT_KEYS):
         return ""
     parts = key if type(key) is tuple else (key,)
-    return (
-        ",".join(str(part)[:1000] for part in parts[:16])
-        if all(type(p) in (str, int, float, bool) for p in parts)
-        else str(position)
-    )
+    if not all(type(part) in (str, int, float, bool) for part in parts):
+        return str(position)
+    return ",".join(str(part)[:1000] for part in parts[:16])
 
 
 def _children(value: Any) -> Children:

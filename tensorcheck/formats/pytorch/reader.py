@@ -1,5 +1,6 @@
 """Reads a checkpoint in either form."""
 
+import re
 from functools import cache
 from typing import NamedTuple
 from zipfile import ZipInfo
@@ -7,12 +8,18 @@ from zipfile import ZipInfo
 from tensorcheck.core import limits
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.tensor import ReadOptions, TensorFile
+from tensorcheck.formats.common.members import account_for
 from tensorcheck.formats.pickles import machine
 from tensorcheck.formats.pickles.reader import walk
 from tensorcheck.formats.pickles.torch_storages import load_legacy
 from tensorcheck.formats.pickles.torch_tensors import TorchReader
 from tensorcheck.storage import archives
 from tensorcheck.storage.stores import Region
+
+# Versions, flags, and TorchScript's code.
+_OWN_MEMBERS = re.compile(
+    r"\.[^/]*$|\.data/(serialization_id|version)$|version$|code/|.*debug.*\.pkl$|bytecode\.pkl$|traced_inputs"
+)
 
 
 class Archive(NamedTuple):
@@ -40,8 +47,11 @@ def _read_archive(file: TensorFile, region: Region, options: ReadOptions, name: 
     top = min((info.filename for info in infos if info.filename.endswith("data.pkl")), key=len).removesuffix("data.pkl")
     members = {info.filename.removeprefix(top): info for info in infos}
 
+    reached: set[str] = set()
+
     @cache
     def member(name: str) -> Region:
+        reached.add(name)
         if name not in members:
             raise ReadError(f"corrupt: the archive has no member {name}")
         return archives.member_region(region, members[name], crc_is_optional=True)
@@ -55,3 +65,10 @@ def _read_archive(file: TensorFile, region: Region, options: ReadOptions, name: 
                 file.checksums[f"{name}.{stem}.pkl".lstrip(".")] = checksum
             reader = TorchReader(member, big_endian, f"{stem}/")
             walk(file, options, name if stem == "data" else stem, machine.load(member(f"{stem}.pkl")).root, reader)
+    for other in sorted(members.keys() - reached):
+        if _OWN_MEMBERS.match(other) or file.problems:
+            continue
+        if other.startswith(("data/", "constants/")) and members[other].file_size:
+            file.pass_over(other, "no tensor that is understood refers to this storage")
+        else:
+            account_for(file, other, member(other))

@@ -17,6 +17,7 @@ _CODE_OF = {dtype: code for code, dtype in CODES.items()}
 class Writer(writer.Writer):
     def check(self) -> None:
         self.refuse_unread()
+        writer.refuse_bad_names(self.file.tensors)
         for tensor in self.file.tensors:
             dtype = self.dtype_of(tensor)
             if dtype not in _CODE_OF:
@@ -28,18 +29,15 @@ class Writer(writer.Writer):
 
     @contextmanager
     def writing(self, path: str) -> Iterator[writer.Sinks]:
-        metadata = (
-            {"format": "pt"}
-            if self.file.format.startswith("pytorch")
-            else None
-            if self.target.fresh
-            else self.file.origin
-        )
+        metadata = None if self.target.fresh else self.file.origin
+        if self.file.format.startswith("pytorch"):
+            metadata = {"format": "pt"}  # transformers asks for it.
         header: dict[str, Any] = {} if metadata is None else {"__metadata__": metadata}
         size = 0
         for tensor in sorted(self.file.tensors, key=lambda tensor: -self.dtype_of(tensor).bits):
             dtype = self.dtype_of(tensor)
-            offsets = [size, size := size + tensor.size * dtype.bits // 8]
+            offsets = [size, size + dtype.bytes_for(tensor.size)]
+            size = offsets[1]
             header[tensor.name] = {"dtype": _CODE_OF[dtype], "shape": tensor.shape, "data_offsets": offsets}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)

@@ -1,124 +1,162 @@
-"""Zarr 2 and 3, through the `zarr` package. A chunk that is not stored stands for the fill value."""
+"""Finds a Zarr store's arrays, and the chunks that each has. One that is not stored stands for the fill value."""
 
 import math
 import os
 import re
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from tensorcheck.core import boxes, extras, limits, locations
+from tensorcheck.core import boxes, extras, limits, locations, words
 from tensorcheck.core.boxes import Box, Shape
-from tensorcheck.core.dtypes import Array
 from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.locations import Url
-from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import Gaps, ReadOptions, Tensor, TensorFile
 from tensorcheck.formats.common import records
+from tensorcheck.formats.common.members import account_for
 from tensorcheck.formats.common.roles import role_of
-from tensorcheck.formats.common.strided import checked_shape, to_native
-from tensorcheck.storage import folders
-from tensorcheck.storage.stores import kept_open
+from tensorcheck.formats.common.strided import to_native
+from tensorcheck.formats.zarr.chunks import Chunks, open_node
+from tensorcheck.storage.folders import Stamp, Tree
+from tensorcheck.storage.stores import Region, glance_at
 
-_METADATA = ("zarr.json", ".zarray")
+_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
+_CHUNK_KEY = re.compile(r"c|(c[./])?\d+([./]\d+)*")
 
-
-@kept_open
-def _open(folder: str, inner: str) -> Any:
-    zarr = extras.require("zarr", "zarr", "Zarr")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return zarr.open(folder.address if isinstance(folder, Url) else folder, path=inner, mode="r")
-
-
-class Chunks(Source):
-    def __init__(self, folder: str, inner: str, array: Any) -> None:
-        self.folder, self.inner, self.shape = folder, inner, checked_shape(array.shape)
-        self._tile = boxes.tile_of(self.shape, array.dtype.itemsize, array.chunks)
-        self.stored: list[Box] | None = None  # Where only part of it is.
-
-    @property
-    def tile(self) -> Shape:
-        return self._tile
-
-    def blocks(self) -> Iterable[Box]:
-        return (
-            super().blocks()
-            if self.stored is None
-            else (box for part in self.stored for box in boxes.grid(part, self.tile))
-        )
-
-    def read(self, box: Box, fetcher: Fetcher) -> Array:
-        def get() -> Array:
-            return np.asarray(_open(self.folder, self.inner)[box])
-
-        if isinstance(self.folder, Url):
-            from tensorcheck.storage.remote.objects import attempt
-            from tensorcheck.storage.remote.store import with_retries
-
-            return with_retries(lambda: attempt(get))
-        try:
-            return get()
-        except Exception as error:  # Each codec has errors of its own.
-            raise ReadError(
-                f"corrupt: a chunk at {list(boxes.origin(box))} cannot be read ({cause_of(error)})"
-            ) from error
+Keys = Mapping[str, Stamp]  # By their paths within an array or a group.
 
 
 def read(file: TensorFile, options: ReadOptions) -> None:
     """Arrays are found by their metadata files: Zarr's own listing passes over a damaged one with only a warning."""
     extras.require("zarr", "zarr", "Zarr")
     folder = file.path if isinstance(file.path, Url) else os.path.abspath(file.path)
-    on_web = folder.startswith("http")  # A web server's listing, if it has one, is no proof that a chunk is absent.
-    keys = [] if on_web else list(folders.files_under(folder))
-    homes = {os.path.dirname(key): list[str]() for key in keys if os.path.basename(key) in (*_METADATA, ".zattrs")}
-    if on_web:
-        root = _open(folder, "")
-        homes = {name: [] for name, _ in root.members(max_depth=None)} if hasattr(root, "members") else {"": []}
-    for key in keys:
-        home = os.path.dirname(key)
-        while home and home not in homes:
-            home = os.path.dirname(home)
-        homes.get(home, []).append(key[len(home) :].lstrip("/"))
-    for inner in sorted(homes):
+    homes = _homes(_listing(file))
+    for inner in _consolidated(folder) if homes or not locations.is_web(folder) else _unlisted(file, folder):
+        homes.setdefault(inner, {})
+    for inner, keys in sorted(homes.items()):
         name = inner or os.path.basename(locations.identity(folder).partition("?")[0].rstrip("/")).removesuffix(".zarr")
         try:
-            if hasattr(array := _open(folder, inner), "shape"):
-                _add(file, name, Chunks(folder, inner, array), array, None if on_web else homes[inner], options)
+            node = _open(folder, inner)
+            if is_array := hasattr(node, "shape"):
+                _add(file, name, Chunks(folder, inner, node), node, keys, options)
+            _account_for_strays(file, inner, [key for key in keys if not (is_array and _CHUNK_KEY.fullmatch(key))])
         except Exception as error:  # One damaged array must not hide the others.
             file.fail(name, cause_of(error))
 
 
-def _add(
-    file: TensorFile, name: str, whole: Chunks, array: Any, keys: Sequence[str] | None, options: ReadOptions
-) -> None:
+def _open(folder: str, inner: str) -> Any:
+    try:
+        return open_node(folder, inner)
+    except FileNotFoundError:
+        raise ReadError("it is gone, or has lost its metadata. Finish the download or the copy") from None
+
+
+def _listing(file: TensorFile) -> Keys:
+    try:
+        file.parts.append(tree := Tree(file.path))
+    except ReadError:
+        if not locations.is_web(file.path):
+            raise
+        return {}  # A web server need not have index pages.
+    return tree.files
+
+
+def _homes(keys: Keys) -> dict[str, dict[str, Stamp]]:
+    """Each folder that has metadata, with the files that are nearest to it."""
+    homes: dict[str, dict[str, Stamp]] = {
+        os.path.dirname(key): {} for key in keys if os.path.basename(key) in _METADATA
+    }
+    for key, stamp in keys.items():
+        home = os.path.dirname(key)
+        while home and home not in homes:
+            home = os.path.dirname(home)
+        limits.check("the depth of the groups", home.count("/"), limits.NESTING)
+        if home in homes and os.path.basename(key) not in _METADATA:
+            homes[home][key[len(home) :].lstrip("/")] = stamp
+    return homes
+
+
+def _consolidated(folder: str) -> list[str]:
+    """The names that the root's consolidated metadata lists, if it is a group that has any."""
+    if hasattr(_open(folder, ""), "shape"):
+        return [""]
+    listed = open_node(folder, "", consolidated=True).metadata.consolidated_metadata
+    return list(listed.flattened_metadata) if listed else []
+
+
+def _unlisted(file: TensorFile, folder: str) -> list[str]:
+    """For a web server whose index shows no metadata."""
+    if not (names := _consolidated(folder)):
+        raise ReadError("its arrays cannot be found: it has no consolidated metadata, and the server lists none")
+    if names != [""]:
+        file.notes.append(
+            f"{file.path} is not listed by its server, so only the arrays in its consolidated metadata were found"
+        )
+    return names
+
+
+def _account_for_strays(file: TensorFile, inner: str, keys: Iterable[str]) -> None:
+    orphans = set()
+    for key in keys:
+        parts = os.path.join(inner, key).split("/")
+        depth = next((depth for depth in range(len(parts)) if _CHUNK_KEY.fullmatch("/".join(parts[depth:]))), None)
+        if depth is None:
+            account_for(file, "/".join(parts), Region.of(glance_at(locations.join(file.path, "/".join(parts)))))
+        else:
+            orphans.add("/".join(parts[:depth]))
+    for name in sorted(orphans):
+        if locations.is_web(file.path):  # Its index may hide the metadata, whose name begins with a dot.
+            file.pass_over(name, "the server lists chunks here, and no metadata for them")
+        else:
+            file.fail(name, "it has chunks, but has lost its metadata")
+
+
+def _add(file: TensorFile, name: str, whole: Chunks, array: Any, keys: Keys, options: ReadOptions) -> None:
     limits.check("the size of a chunk", math.prod(array.chunks) * array.dtype.itemsize, limits.CHUNK_BYTES)
-    if keys is not None and all(whole.shape):
-        whole.stored = _stored(keys, whole.shape, array.shards or array.chunks)
+    unit = array.shards or array.chunks
+    if all(whole.shape):
+        keys = _asked_for(whole, array, unit) if locations.is_web(whole.folder) else keys
+        for key, stamp in keys.items():
+            if stamp.size == 0 and _CHUNK_KEY.fullmatch(key):
+                raise ReadError(f"its chunk {key} is empty: its writer was killed, or the disk was full")
+        whole.stored = _stored(keys, whole.shape, unit)
     dimensions = array.attrs.get("_ARRAY_DIMENSIONS") or getattr(array.metadata, "dimension_names", None)
-    for leaf in records.leaves(array.dtype):
-        full_name = ".".join((name, *leaf.path))
-        if (dtype := records.number_type(leaf.raw, options)) is None:
-            file.skip(full_name, records.what_it_is(leaf.raw))
-            continue
+    is_coordinate = list(dimensions or ()) == [name.rpartition("/")[2]]
+    for full_name, leaf, dtype in records.numeric_leaves(file, name, array.dtype, options):
         source = records.Field(whole, leaf, dtype)
-        is_coordinate = list(dimensions or ()) == [name.rpartition("/")[2]]
         tensor = Tensor(full_name, dtype, source, "coordinate" if is_coordinate else role_of(full_name, source.shape))
-        fill = np.zeros((), array.dtype) if array.fill_value is None else np.asarray(array.fill_value, array.dtype)
+        has_fill = array.fill_value is not None
+        fill = np.asarray(array.fill_value, array.dtype) if has_fill else np.zeros((), array.dtype)
         fill = to_native(records.field_of(fill, leaf.path).reshape(-1)[:1].reshape(())).view(dtype.storage)
         tensor.nan_is_fill = bool(fill != fill)
         if whole.stored is not None:
             absent = (math.prod(whole.shape) - boxes.size_of(whole.stored)) * math.prod(leaf.shape)
             first = boxes.first_outside(whole.stored, whole.shape) + (0,) * len(leaf.shape)
-            tensor.gaps = Gaps(absent, fill, first, are_values=True)
+            # With no fill value they are undefined, though zarr 3 leaves out chunks of zeros even then.
+            tensor.gaps = Gaps(absent, fill, first, are_values=has_fill, may_be_values=True)
         file.tensors.append(tensor)
+    if whole.stored is not None and array.fill_value is not None:
+        total = math.prod(-(-length // step) for length, step in zip(whole.shape, unit, strict=True))
+        absent_chunks = f"{total - len(whole.stored):,} of {words.count(total, 'chunk')} absent"
+        file.notes.append(f"{file.path}: {name} has {absent_chunks}, which count as its fill value {array.fill_value}")
 
 
-def _stored(keys: Sequence[str], shape: Shape, unit: Shape) -> list[Box] | None:
+def _asked_for(whole: Chunks, array: Any, unit: Shape) -> Keys:
+    """A web server's index, if it has one, gives no sizes, and is no proof that a chunk is absent."""
+    from tensorcheck.storage.remote.http import sizes_of
+
+    counts = [-(-length // step) for length, step in zip(whole.shape, unit, strict=True)]
+    limits.check("the number of chunks to ask a web server for", math.prod(counts), 100 * limits.TENSORS)
+    keys = [array.metadata.encode_chunk_key(cell) for cell in product(*map(range, counts))]
+    sizes = sizes_of([Url(locations.identity(whole.folder)).child(os.path.join(whole.inner, key)) for key in keys])
+    return {key: Stamp(size) for key, size in zip(keys, sizes, strict=True) if size is not None}
+
+
+def _stored(keys: Collection[str], shape: Shape, unit: Shape) -> list[Box] | None:
     """The boxes that have a file, or None if all do."""
-    numbered = (re.findall(r"\d+", key) for key in keys if re.fullmatch(r"c|(c[./])?\d+([./]\d+)*", key))
+    numbered = (re.findall(r"\d+", key) for key in keys if _CHUNK_KEY.fullmatch(key))
     cells = sorted(
         {tuple(map(int, numbers))[: len(shape)] for numbers in numbered if len(numbers) == len(shape) or not shape}
     )

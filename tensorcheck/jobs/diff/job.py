@@ -17,7 +17,7 @@ from tensorcheck.jobs.diff.results import Diff, DiffTotals, entry_of
 from tensorcheck.jobs.inputs import open_paths
 from tensorcheck.measure.engine import Engine, Failure
 from tensorcheck.measure.plan import Job
-from tensorcheck.numerics.difference import Difference, Tolerance, difference
+from tensorcheck.numerics.difference import Difference, Tolerance, difference, difference_around_gaps
 from tensorcheck.storage.stores import open_handles
 
 
@@ -27,7 +27,8 @@ class Settings(NamedTuple):
     prefixes: Sequence[str] = ()
 
     def tolerance(self, a: Selected, b: Selected) -> Tolerance:
-        if self.rtol is None and self.atol is None:
+        is_structure = a.tensor.role == "index" and not a.tensor.dtype.inexact  # No index is nearly another.
+        if is_structure or (self.rtol is None and self.atol is None):
             return Tolerance.default(a.tensor.dtype, b.tensor.dtype)
         return Tolerance(self.rtol or 0, self.atol or 0)
 
@@ -83,7 +84,10 @@ def _compare(
     jobs = {}
     for name, (a, b) in pairs.items():
         if a.tensor.shape == b.tensor.shape:
-            work = partial(difference, (a.tensor.dtype, b.tensor.dtype), settings.tolerance(a, b))
+            types, missing = (a.tensor.dtype, b.tensor.dtype), (a.tensor.missing, b.tensor.missing)
+            work = partial(difference, types, settings.tolerance(a, b))
+            if any(fill is not None for fill in missing):
+                work = partial(difference_around_gaps, types, missing, settings.tolerance(a, b))
             jobs[name] = Job(Pair(a.tensor, b.tensor), work, a.tensor.nbytes + b.tensor.nbytes)
     results = engine.fold(list(jobs.values()), "Comparing")
     return {name: result or Difference() for name, result in zip(jobs, results, strict=True)}
@@ -91,5 +95,4 @@ def _compare(
 
 def _worst_first(pair: Compared) -> tuple[bool, bool, int, float]:
     found = pair.found or Difference()
-    passes = not (found.over.total or found.unmatched.total)
-    return pair.found is not None, passes, -found.unmatched.total, -found.error.relative_to(found.reference)
+    return pair.found is not None, not found.total, -found.unmatched.total, -found.error.relative_to(found.reference)

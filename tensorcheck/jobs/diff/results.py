@@ -24,7 +24,7 @@ class Enough(NamedTuple):
 
     @staticmethod
     def for_(found: Difference) -> "Enough":
-        if found.unmatched.total:
+        if found.unmatched.total or found.gaps.total:
             return Enough(None, None)
         return Enough(_rounded_up(found.absolute.error), _rounded_up(found.relative.error))
 
@@ -63,7 +63,7 @@ def entry_of(pair: Compared, found: Difference) -> DiffEntry:
         dtypes=[pair.a.tensor.dtype.name, pair.b.tensor.dtype.name],
         shape=pair.a.tensor.shape,
         elements=pair.a.tensor.size,
-        different=found.over.total + found.unmatched.total,
+        different=found.total,
         nonfinite=found.unmatched.total,
         max_absolute=_described(found.absolute),
         max_relative=_described(found.relative),

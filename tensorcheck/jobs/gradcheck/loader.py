@@ -11,6 +11,7 @@ from typing import Any
 from tensorcheck.core import words
 from tensorcheck.core.errors import UsageError
 from tensorcheck.jobs.gradcheck.subjects import user_code
+from tensorcheck.storage import opened
 
 
 def load(reference: str, home: str = "") -> Any:
@@ -20,6 +21,7 @@ def load(reference: str, home: str = "") -> Any:
     if not place or not name:
         raise UsageError(f"'{reference}' is not FILE.py:NAME or package.module:NAME")
     found: Any = _module(os.path.abspath(place) if place.endswith(".py") else place)
+    opened.note(getattr(found, "__file__", None) or place)
     for part in name.split("."):
         if not hasattr(found, part):
             raise UsageError(f"{place} has no '{name}'{words.suggestion(part, dir(found))}")
@@ -34,6 +36,7 @@ def _module(place: str) -> ModuleType:
     is_file = place.endswith(".py")
     if is_file and not os.path.isfile(place):
         raise UsageError(f"{place}: no such file")
+    opened.note(place)
     sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())  # As Python would.
     with user_code(f"importing {place}"):
         if not is_file:

@@ -15,7 +15,7 @@ from tensorcheck.autodiff.expression import Expression
 from tensorcheck.autodiff.tape import Tape, Value, each, is_inexact
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.errors import TensorcheckError
-from tensorcheck.formats.memory import as_array
+from tensorcheck.frameworks.arrays import as_array
 
 Pullback = Callable[[Sequence[Array]], Sequence[Any]]  # From one cotangent an output to one gradient an input.
 

@@ -2,12 +2,16 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from tensorcheck.core import locations
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.locations import Url
 from tensorcheck.formats import table
+from tensorcheck.formats.discover import Located
 from tensorcheck.jobs.inputs import Inputs
+from tensorcheck.storage import opened
+from tensorcheck.storage.folders import list_folder
 
 
 class Destination(NamedTuple):
@@ -18,6 +22,12 @@ class Destination(NamedTuple):
     @property
     def writes(self) -> bool:
         return self.in_place or self.out is not None
+
+    @property
+    def may_replace(self) -> Literal["nothing", "other files", "inputs"]:
+        if self.in_place:
+            return "inputs"
+        return "other files" if self.force else "nothing"
 
     @property
     def is_named_like_a_file(self) -> bool:
@@ -31,8 +41,9 @@ class Places(NamedTuple):
 
 def places_for(destination: Destination, paths: Sequence[str], inputs: Inputs) -> Places:
     found, out = inputs.found, destination.out
-    everything = [*inputs.files.values(), *(index.located for index in found.indexes), *found.others]
-    everything += [second for second, _ in found.repeats]
+    everything = [*inputs.files.values(), *(index.located for index in found.indexes)]
+    everything += [part for each in found.others for part in _parts_of(each)]
+    everything += [part for second, _ in found.repeats for part in _parts_of(second)]
     if destination.in_place:
         for located in inputs.files.values():
             _refuse_link(located.path, located.relative)
@@ -59,21 +70,29 @@ def places_for(destination: Destination, paths: Sequence[str], inputs: Inputs) -
     return places
 
 
+def _parts_of(located: Located) -> list[Located]:
+    """A folder that is one tensor file is copied file by file."""
+    if not (format := located.whole_folder):
+        return [located]
+    names = [
+        name
+        for name in list_folder(located.path).files
+        if format.owns_subfolders or ("/" not in name and name.endswith(format.parts))
+    ]
+    return [Located(locations.join(located.path, name), os.path.join(located.relative, name)) for name in names]
+
+
 def _refuse_clashes(outputs: Mapping[str, str], met: Sequence[str]) -> None:
-    sources = {os.path.realpath(path) for path in met} | {_link_itself(path) for path in met}
+    for path in met:  # Also those that are only copied.
+        if not os.path.isdir(path):
+            opened.note(path)
     taken: dict[str, str] = {}
     for path, place in outputs.items():
-        if _link_itself(place) in sources:
-            raise UsageError(f"{place} is one of the inputs. Pass --in-place to change the inputs")
+        opened.protect(place, ". Pass --in-place to change the inputs")
         if os.path.exists(place) and not os.path.isfile(place):
             raise UsageError(f"{place} is not a regular file")
         if (first := taken.setdefault(os.path.normpath(place), path)) != path:
             raise UsageError(f"{path} and {first} would both be written to {place}")
-
-
-def _link_itself(path: str) -> str:
-    """The entry that a rename would replace: its folder is resolved, but not its last part."""
-    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def _refuse_link(path: str, relative: str) -> None:

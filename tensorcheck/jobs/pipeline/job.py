@@ -1,6 +1,6 @@
 """Runs a pipeline over files: plans its steps, makes the last pass, and writes only if all is well."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorcheck.checks.table import conclude, judge
@@ -11,6 +11,7 @@ from tensorcheck.core.inventory import Fate, Item, failed, having
 from tensorcheck.core.report import Finding, Report
 from tensorcheck.core.selection import Selected, Selection
 from tensorcheck.core.tensor import Tensor, TensorFile
+from tensorcheck.formats import table
 from tensorcheck.jobs import listing
 from tensorcheck.jobs.inputs import Inputs, open_paths, unselected_note
 from tensorcheck.jobs.pipeline.destination import Destination, places_for
@@ -22,6 +23,8 @@ from tensorcheck.jobs.pipeline.schedule import Pipeline, Stopped
 from tensorcheck.jobs.pipeline.step import Outcome, Settings, Step
 from tensorcheck.measure.engine import Engine
 from tensorcheck.storage.stores import open_handles
+
+_KEPT = "it is kept as it is"
 
 
 def run_pipeline(
@@ -38,9 +41,30 @@ def run_pipeline(
         engine = local
         notes.append("Writes are not distributed: this ran on this machine, without the cluster")
     with open_handles():
-        run = _Run(open_paths(paths, selection, engine), steps, settings, engine)
-        run.attempt(destination, paths)
-    return run.report(command, notes)
+        inputs = open_paths(paths, selection, engine)
+        inputs = inputs.without(_unchangeable(inputs, destination))
+        while True:
+            run = _Run(inputs, steps, settings, engine)
+            run.attempt(destination, paths)
+            # What a writer refuses shows only once the steps are planned. A global norm must then be taken without it.
+            refused = {file: f"{_KEPT}: {why}" for file, why in run.refused.items() if inputs.files[file].is_disguised}
+            if len(refused) in (0, len(inputs.files)):
+                return run.report(command, notes)
+            inputs = inputs.without(refused)
+
+
+def _unchangeable(inputs: Inputs, destination: Destination) -> dict[TensorFile, str]:
+    """The files of a folder that a write leaves as they are, unless that would leave nothing to change."""
+    reasons = {}
+    for file, located in inputs.files.items():
+        if located.named or file.format not in table.FORMATS:
+            continue
+        if destination.is_named_like_a_file:
+            if located.is_disguised:
+                reasons[file] = f"it is left out of {destination.out}, which is made of one file"
+        elif not table.FORMATS[file.format].writable and (destination.writes or located.is_disguised):
+            reasons[file] = f"{_KEPT}, since {file.format} is only read"
+    return reasons if len(reasons) < len(inputs.files) else {}
 
 
 class _Run:
@@ -53,6 +77,7 @@ class _Run:
         self.pipeline = Pipeline([Flow.of(each) for each in self.selected if each not in self.tied], settings, engine)
         self.errors: list[Item] = inputs.refusals(self.selected)
         self.failures: dict[Tensor, str] = {}
+        self.refused: Mapping[TensorFile, str] = {}
         self.outputs: Outputs | None = None
         self.examined: list[Examined] | None = None
         self.written: list[str] = []
@@ -78,6 +103,7 @@ class _Run:
         except Unreadable as error:
             self.failures.update(error.failures)
         except Refused as error:
+            self.refused = error.reasons
             self.errors += [failed(file.path, None, reason) for file, reason in error.reasons.items()]
         except (ReadError, WriteError) as error:
             self.errors.append(failed(None, None, str(error)))
@@ -92,9 +118,14 @@ class _Run:
         for question in (*pipeline.questions, *measurements):
             asked[question.flow.each.file].append(question)
         for file, flows in outputs.flows.items():
-            with outputs.sinks(file) as sinks:
-                if sinks:
-                    readings.write(flows, sinks, asked[file], f"Writing {file.path}")
+            try:
+                with outputs.sinks(file) as sinks:
+                    if sinks:
+                        readings.write(flows, sinks, asked[file], f"Writing {file.path}")
+            except Unreadable:
+                raise
+            except ReadError as error:
+                raise WriteError(f"{file.path}: a part that is only copied cannot be read: {error}") from error
         pipeline.settle(measurements)
         self.examined = list(map(self._noting_left_alone, pipeline.flows, readings.examined(pipeline.flows)))
         excused = {each for outcome in pipeline.outcomes.values() for each in outcome.excused}

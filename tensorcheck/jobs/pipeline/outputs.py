@@ -32,7 +32,7 @@ class Outputs:
         self.edits: dict[TensorFile, dict[Tensor, Edit]] = {file: {} for file in inputs.files}
         self.writers: dict[TensorFile, Writer] = {}
         self.notes: list[str] = []
-        self._staging = Staging()
+        self._staging = Staging(destination.may_replace)
         for flow in flows:
             self.flows[flow.each.file].append(flow)
             if flow.changes:
@@ -96,7 +96,7 @@ class Outputs:
         return self._staging.commit()
 
     def _new_file(self, source: str) -> str:
-        return self._staging.new_file(self.places.outputs[source])
+        return self._staging.new_file(self.places.outputs[source], like=source if self.places.folder else None)
 
     def _stage_companions(self) -> None:
         """Indexes and configurations follow the new types, and a folder's other files come along."""
@@ -113,4 +113,8 @@ class Outputs:
             if not done and (isinstance(path, Url) or os.path.isfile(path)):
                 companions.copy(path, self._new_file(path))
         for second, first in repeats:
-            companions.copy(self._staging.staged[outputs[first.path]], self._new_file(second.path))
+            if second.whole_folder:
+                continue
+            companions.copy(
+                self._staging.staged.get(outputs.get(first.path, ""), first.path), self._new_file(second.path)
+            )

@@ -7,8 +7,8 @@ import re
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -19,6 +19,14 @@ from tensorcheck.storage.remote.store import CHANGED, DENIED, PAGE, RemoteStore,
 TIMEOUT = 30  # Seconds of silence.
 _NO_RANGES = "the server ignores Range requests, so the file would have to be downloaded whole. Download it first"
 _SMALL = 1 << 20  # Up to this size, a server may send the whole object instead.
+
+
+class _NotFound(ReadError):
+    pass
+
+
+class _NothingThere(ReadError):
+    """The range is past the end: the object is empty, or has shrunk."""
 
 
 @cache
@@ -37,34 +45,39 @@ def _login(address: str) -> str | None:
     return None
 
 
+@contextmanager
+def get(url: Url, headers: Mapping[str, str]) -> Iterator[Any]:
+    address = urllib.parse.quote(re.sub(r"(?<=://)[^/]*@", "", url.address, count=1), "%/:=&?~#+!$,;'@()*[]")
+    request = urllib.request.Request(address, headers={**headers, "User-Agent": "tensorcheck"})
+    if login := _login(url.address):  # Not passed on to wherever a redirect leads.
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
+    try:
+        with _opener().open(request, timeout=TIMEOUT) as response:
+            yield response
+    except urllib.error.HTTPError as error:
+        error.close()
+        if error.code == 404:
+            raise _NotFound("not found (HTTP 404)") from None
+        if error.code == 416:
+            raise _NothingThere(CHANGED) from None
+        causes = {401: DENIED, 403: DENIED}
+        kind = Transient if error.code >= 500 or error.code in (408, 429) else ReadError
+        raise kind(f"{causes.get(error.code, 'the server failed')} (HTTP {error.code})") from None
+    except (ValueError, http.client.InvalidURL):
+        raise ReadError("the URL is not valid") from None
+    except (OSError, http.client.HTTPException) as error:
+        reason = getattr(error, "reason", error)
+        raise Transient(cause_of(reason) if isinstance(reason, BaseException) else str(reason)) from None
+
+
 class HttpObject(RemoteStore):
     def __init__(self, url: Url) -> None:
         super().__init__(url)
-        self._login = _login(url.address)
         self.size, self.version, self._head = with_retries(self._probe)
         self.remember(0, self._head)
 
-    @contextmanager
-    def _get(self, start: int, stop: int) -> Iterator[Any]:
-        address = urllib.parse.quote(re.sub(r"(?<=://)[^/]*@", "", self.url.address, count=1), "%/:=&?~#+!$,;'@()*[]")
-        request = urllib.request.Request(
-            address, headers={"Range": f"bytes={start}-{stop - 1}", "User-Agent": "tensorcheck"}
-        )
-        if self._login:  # Not passed on to wherever a redirect leads.
-            request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(self._login.encode()).decode()}")
-        try:
-            with _opener().open(request, timeout=TIMEOUT) as response:
-                yield response
-        except urllib.error.HTTPError as error:
-            error.close()
-            causes = {401: DENIED, 403: DENIED, 404: "not found", 416: CHANGED if self.version else "the file is empty"}
-            kind = Transient if error.code >= 500 or error.code in (408, 429) else ReadError
-            raise kind(f"{causes.get(error.code, 'the server failed')} (HTTP {error.code})") from None
-        except (ValueError, http.client.InvalidURL):
-            raise ReadError("the URL is not valid") from None
-        except (OSError, http.client.HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            raise Transient(cause_of(reason) if isinstance(reason, BaseException) else str(reason)) from None
+    def _get(self, start: int, stop: int) -> AbstractContextManager[Any]:
+        return get(self.url, {"Range": f"bytes={start}-{stop - 1}"})
 
     @staticmethod
     def _described(response: Any) -> tuple[int, int, tuple[str | None, ...]]:
@@ -82,13 +95,14 @@ class HttpObject(RemoteStore):
 
     def _probe(self) -> tuple[int, object, bytes]:
         """A ranged GET, since a signed URL allows no HEAD."""
-        with self._get(0, PAGE) as response:
+        with suppress(_NothingThere), self._get(0, PAGE) as response:
             start, size, version = self._described(response)
             head = bytearray(min(size, PAGE))
             if start:
                 raise ReadError(_NO_RANGES)
             _fill(response, memoryview(head))
             return size, version, bytes(head)
+        return 0, (None,), b""
 
     def request(self, offset: int, buffer: memoryview) -> None:
         with self._get(offset, offset + len(buffer)) as response:
@@ -105,6 +119,27 @@ class HttpObject(RemoteStore):
         """Every response was held to the version, if the server gives one."""
         if self.version == (None,) and with_retries(self._probe) != (self.size, self.version, self._head):
             raise ReadError(CHANGED)
+
+
+def sizes_of(urls: Sequence[Url]) -> list[int | None]:
+    """None for an object that is not there. One byte of each is asked for, since a signed URL allows no HEAD."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def size_of(url: Url) -> int | None:
+        try:
+            with get(url, {"Range": "bytes=0-0"}) as response:
+                return int((response.headers["Content-Range"] or "").rpartition("/")[2].strip("*") or _length(response))
+        except _NothingThere:
+            return 0
+        except _NotFound:
+            return None
+
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(lambda url: with_retries(lambda: size_of(url)), urls))
+
+
+def _length(response: Any) -> int:
+    return len(response.read(1)) if response.length is None else int(response.length)
 
 
 def _fill(response: Any, buffer: memoryview) -> None:

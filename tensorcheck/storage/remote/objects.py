@@ -14,10 +14,6 @@ T = TypeVar("T")
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified")
 
 
-def is_web(url: Url) -> bool:
-    return url.lower().startswith(("http://", "https://"))
-
-
 def attempt(call: Callable[[], T]) -> T:
     """Words a library's error, and says whether it is worth another try."""
     try:
@@ -56,36 +52,28 @@ def _info(url: Url) -> dict[str, Any]:
 
 def is_folder(url: Url) -> bool:
     """On the web, a folder is a URL that ends in a slash."""
-    return url.endswith(("/", ".zarr")) if is_web(url) else bool(_info(url)["type"] == "directory")
+    return url.endswith(("/", ".zarr")) if url.is_web else bool(_info(url)["type"] == "directory")
 
 
-def list_files(url: Url) -> list[str]:
-    """All objects under a prefix, by their names within it."""
+def list_files(url: Url) -> dict[str, tuple[int | None, str | None]]:
+    """The size and version of all objects under a prefix, by their names within it."""
+    if url.is_web:
+        from tensorcheck.storage.remote.index import files_under
+
+        return dict.fromkeys(files_under(url), (None, None))
     system, path = filesystem(url)
     system.invalidate_cache()
     prefix = path.rstrip("/") + "/"
-    found = with_retries(lambda: attempt(lambda: _walk(system, prefix) if is_web(url) else system.find(path)))
-    return [
-        name[len(prefix) :] for name in found if name.startswith(prefix) and not name.endswith("/") and name != prefix
-    ]
-
-
-def _walk(system: Any, folder: str, depth: int = 0) -> list[str]:
-    """Follows a web server's index pages. fsspec's own walk passes over those that fail."""
-    links = [
-        link
-        for link in system.ls(folder, detail=False)
-        if link.startswith(folder) and link != folder and "?" not in link
-    ]
-    return [
-        name
-        for link in links
-        for name in (_walk(system, link, depth + 1) if link.endswith("/") and depth < 20 else [link])
-    ]
+    found = with_retries(lambda: attempt(lambda: system.find(path, detail=True)))
+    return {
+        name[len(prefix) :]: _stamp(info)
+        for name, info in found.items()
+        if name.startswith(prefix) and not name.endswith("/")
+    }
 
 
 def open_object(url: Url) -> Store:
-    if not is_web(url):
+    if not url.is_web:
         return BucketObject(url)
     from tensorcheck.storage.remote.http import HttpObject
 

@@ -1,0 +1,100 @@
+"""The arrays in what a clip or a cast is given, as flows, and the way back to the same nesting."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorcheck.core.dtypes import Array
+from tensorcheck.core.errors import UsageError
+from tensorcheck.core.selection import Selected
+from tensorcheck.core.tensor import TensorFile
+from tensorcheck.formats import memory
+from tensorcheck.frameworks import containers
+from tensorcheck.frameworks.arrays import as_array, is_masked
+from tensorcheck.frameworks.containers import Leaf
+from tensorcheck.frameworks.sparse import Sparse, as_sparse, in_kind_of, is_sparse
+from tensorcheck.jobs.pipeline.flow import Flow
+from tensorcheck.numerics.cast import cast
+
+
+class _Operand(NamedTuple):
+    flow: Flow
+    sparse: Sparse | None = None
+    reindexed: bool = False
+
+
+class Operands:
+    def __init__(self, given: Any, name: str, *, clipping: bool, summed: bool = False) -> None:
+        """`name` is the argument's. With `summed`, a sparse tensor's repeats are added up first."""
+        is_list = name == "xs"
+        if is_list or not containers.is_stack(given):
+            self._tree = containers.take_apart(given, is_list=is_list)
+        else:
+            self._tree = Leaf((), given)
+        if is_list and isinstance(self._tree, Leaf):
+            raise UsageError("xs must be a sequence or a mapping of arrays; put a single array in a list")
+        self._file, self._clipping, self._summed = TensorFile(memory.PATH, "memory"), clipping, summed
+        self._operands: dict[Leaf, _Operand] = {}
+        tied: dict[object, _Operand] = {}
+        for leaf in containers.leaves(self._tree):
+            if leaf is self._tree or not memory.without_numbers(leaf.value):
+                operand = self._operand(name + "".join(f"[{key!r}]" for key in leaf.path), leaf)
+                self._operands[leaf] = tied.setdefault(operand.flow.tensor.tie or leaf, operand)
+        self.flows = [operand.flow for operand in tied.values()]
+
+    @property
+    def has_scattered_values(self) -> bool:
+        """Whether there is a sparse tensor whose values have lost its axes."""
+        return any(each.sparse and each.sparse.indices.ndim > 1 for each in self._operands.values())
+
+    def _operand(self, name: str, leaf: Leaf) -> _Operand:
+        if is_sparse(leaf.value):
+            return self._sparse(name, leaf.value)
+        values = self._numbers(leaf.value, as_array(leaf.value))
+        if is_masked(leaf.value):  # Zeros add nothing to a norm, and what was there is put back afterwards.
+            mask = np.ma.getmaskarray(leaf.value)
+            flow = self._flow(name, np.where(mask, values.dtype.type(0), values))
+            return _Operand(replace(flow, dense_size=int(np.count_nonzero(~mask))))
+        flow = self._flow(name, values)
+        flow.tensor.tie = memory.tie_of(leaf, values)
+        return _Operand(flow)
+
+    def _sparse(self, name: str, given: Any) -> _Operand:
+        sparse = as_sparse(given)
+        sparse = replace(sparse, values=self._numbers(getattr(given, "values", sparse.values), sparse.values))
+        if not self._clipping or not sparse.has_repeats:
+            return _Operand(replace(self._flow(name, sparse.values), dense_size=sparse.dense_size), sparse)
+        flow = self._flow(name, sparse.values)
+        if self._summed and flow.dtype.inexact:
+            wide = memory.tensor_of(name, sums := sparse.sums(sparse.values))
+            narrowed = cast(sums, wide.dtype, flow.dtype, "saturate").block.view(flow.dtype.to_numpy())
+            return _Operand(self._flow(name, narrowed), sparse.canonical(narrowed), reindexed=True)
+        flow = replace(flow, dense_size=sparse.dense_size, stands_for=sparse.stand_in, tile=flow.tensor.shape)
+        return _Operand(flow, sparse)
+
+    def _numbers(self, given: Any, values: Array) -> Array:
+        """Whole numbers in a plain list are not meant as an integer tensor."""
+        is_plain = isinstance(given, list | tuple | Number) and not hasattr(given, "dtype")
+        return values.astype(float) if self._clipping and is_plain and values.dtype.kind in "iu" else values
+
+    def _flow(self, name: str, values: Array) -> Flow:
+        tensor = memory.tensor_of(name, values)
+        return Flow.of(Selected(self._file, tensor, [tensor], opted_in=True))
+
+    def with_results(self, results: Mapping[Selected, Array]) -> Any:
+        new = {}
+        for leaf, (flow, sparse, reindexed) in self._operands.items():
+            values = results[flow.each]
+            if sparse:
+                new[leaf] = in_kind_of(leaf.value, replace(sparse, values=values), reindexed=reindexed)
+            elif is_masked(leaf.value):
+                mask, same_type = np.ma.getmaskarray(leaf.value).copy(), values.dtype == leaf.value.dtype
+                if same_type:
+                    np.copyto(values, leaf.value.data, where=mask)
+                new[leaf] = np.ma.masked_array(values, mask, fill_value=leaf.value.fill_value if same_type else None)
+            else:
+                new[leaf] = values
+        return containers.put_together(self._tree, new)

@@ -1,0 +1,49 @@
+"""Models that are cut into shards: their indexes, and the numbers in their names."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from tensorcheck.core import limits
+from tensorcheck.core.errors import ReadError
+from tensorcheck.storage.stores import open_store
+
+INDEX_SUFFIXES = tuple(f"{extension}.index.json" for extension in (".safetensors", ".bin", ".pt", ".pth"))
+UNFINISHED = "Finish the download or the copy"
+
+_NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)$")
+
+
+def read_index(path: str) -> dict[str, Any]:
+    from tensorcheck.formats.safetensors.reader import parse_json
+
+    store = open_store(path)
+    limits.check("the size of the index", store.size, limits.JSON_HEADER_BYTES)
+    content = parse_json(store.read(0, store.size), "the shard index")
+    shards = content.get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise ReadError("not a shard index: it has no weight_map from tensor names to files")
+    for shard in set(shards.values()):
+        if os.path.isabs(shard) or ".." in shard.split("/") or "\0" in shard or shard.endswith(".json"):
+            raise ReadError(f"the index names {shard}, which is not a shard in its own folder")
+    return content
+
+
+def is_leftover_index(path: str, paths: Collection[str]) -> bool:
+    """Downloading a model's safetensors and all its JSON brings the index of its .bin shards too."""
+    if not path.endswith(".bin.index.json"):
+        return False
+    stem, folder = path.removesuffix(".bin.index.json"), os.path.dirname(path)
+    beside = [other for other in paths if os.path.dirname(other) == folder]
+    has_shards = any(other.startswith(stem) and other.endswith(".bin") for other in beside)
+    return not has_shards and any(other.endswith(".safetensors") for other in beside)
+
+
+def gaps_in_numbering(shards: Collection[str], known: Collection[str]) -> Iterator[list[str]]:
+    """For each series, the paths that are not among `known`. This shows a missing shard even without an index."""
+    matches = filter(None, map(_NUMBERED.match, shards))
+    for stem, tail, total in sorted({(found[1], found[3], int(found[4])) for found in matches}):
+        first = 0 if f"{stem}00000{tail}" in known and f"{stem}{total:05}{tail}" not in known else 1
+        names = (f"{stem}{number:05}{tail}" for number in range(first, first + total))
+        yield [name for name in names if name not in known]

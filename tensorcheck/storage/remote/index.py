@@ -1,0 +1,53 @@
+"""Lists a folder on the web, by following its index pages."""
+
+from collections.abc import Iterator
+from html.parser import HTMLParser
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+from tensorcheck.core import limits
+from tensorcheck.core.locations import Url
+from tensorcheck.storage.remote import http
+from tensorcheck.storage.remote.store import with_retries
+
+
+class _Links(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "a" and (link := dict(attrs).get("href")):
+            self.found.append(link)
+
+
+def _names_in(folder: Url) -> list[str]:
+    """What its page links to beneath it. Names are quoted as in a URL, and a folder's ends in a slash."""
+
+    def fetch() -> tuple[str, bytes]:
+        with http.get(folder, {}) as response:
+            return response.url, response.read(limits.JSON_HEADER_BYTES + 1)
+
+    address, page = with_retries(fetch)
+    limits.check("the size of the index page", len(page), limits.JSON_HEADER_BYTES)
+    links, here = _Links(), urlsplit(address)
+    links.feed(page.decode(errors="replace"))
+    prefix, names = unquote(here.path, errors="surrogateescape").rstrip("/") + "/", []
+    for target in (urlsplit(urljoin(address, link)) for link in links.found):
+        path = unquote(target.path, errors="surrogateescape")
+        if target.netloc == here.netloc and path.startswith(prefix) and ".." not in path.split("/"):
+            names.append(quote(path.removeprefix(prefix), errors="surrogateescape"))
+    return [name for name in dict.fromkeys(names) if name.strip("/")]
+
+
+def files_under(root: Url) -> Iterator[str]:
+    pending, seen = [""], set()
+    while pending:
+        folder = pending.pop()
+        limits.check("the depth of the folders", folder.count("/"), limits.NESTING)
+        for name in (folder + name for name in _names_in(root.child(folder))):
+            if name not in seen:
+                seen.add(name)
+                if name.endswith("/"):
+                    pending.append(name)
+                else:
+                    yield name
