@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from tensorcheck.core.errors import NumericsError, UsageError
 from tensorcheck.core.selection import Selection
 from tensorcheck.formats import memory
 from tensorcheck.frameworks.arrays import as_array, is_masked, is_torch
-from tensorcheck.frameworks.containers import Leaf, is_stack, is_table, leaves, take_apart
+from tensorcheck.frameworks.containers import Leaf, is_table, leaves, stacked, take_apart
 from tensorcheck.frameworks.sparse import as_sparse, is_sparse
 from tensorcheck.jobs import scan as scanning
 from tensorcheck.jobs.inputs import Inputs
@@ -33,7 +34,8 @@ def _is_path(value: Any) -> bool:
 
 
 def _leaves(value: Any) -> list[Leaf]:
-    return leaves(take_apart(value, tables=True))
+    is_empty = type(value) in (list, tuple) and not value
+    return [] if is_empty else leaves(take_apart(value, by_columns=lambda path: True))
 
 
 def scan(source: Any) -> Report:
@@ -51,7 +53,8 @@ def check_numerics(x: Any, message: str = "") -> Any:
     """Returns `x`, as an array if it is like one. On a NaN or Inf, raises NumericsError with `message` and where."""
     if _is_small_and_clean(x):
         return x if type(x) is np.ndarray else as_array(x)
-    tree = take_apart(x, tables=True)
+    x = list(x) if isinstance(x, Iterator) else x
+    tree = take_apart(x, by_columns=lambda path: True)
     report = scanning.scan(Inputs.of(memory.read_leaves(leaves(tree))), Policy(), Engine()).report
     if report.failures:
         first, totals = report.failures[0], report.body.totals
@@ -60,9 +63,11 @@ def check_numerics(x: Any, message: str = "") -> Any:
         raise NumericsError(f"{message + ': ' if message else ''}{what} holds {kinds}: {first.message}")
     for item in (*report.unread, *report.errors):
         raise UsageError(f"x must hold numbers that can be read: {item.message}")
-    if is_sparse(x) or is_masked(x) or (is_torch(x) and x.device.type != "cpu"):
+    if report.body.totals.missing or is_sparse(x) or is_masked(x) or (is_torch(x) and x.device.type != "cpu"):
         return x
-    return as_array(x) if isinstance(tree, Leaf) or is_table(x) or is_stack(x) else x
+    if isinstance(tree, Leaf) or is_table(x):
+        return as_array(x)
+    return x if (stack := stacked(x)) is None else stack
 
 
 def _is_small_and_clean(x: Any) -> bool:
@@ -87,9 +92,8 @@ def diff(a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None
     if not all(value is None or 0 <= value < math.inf for value in (rtol, atol)):
         raise UsageError("rtol and atol must be finite, and 0 or more")
     engine, sides = Engine(), []
-    # A table is compared column by column, unless the other side has no names for them.
-    tables = not any(hasattr(side, "shape") and not is_table(side) for side in (a, b))
-    left, right = ([] if _is_path(side) else leaves(take_apart(side, tables=tables)) for side in (a, b))
+    a, b = (list(side) if isinstance(side, Iterator) else side for side in (a, b))
+    left, right = _comparable(a, b), _comparable(b, a)
     with open_handles():
         for label, given, own, other in (("a", a, left, right), ("b", b, right, left)):
             if _is_path(given):
@@ -101,12 +105,22 @@ def diff(a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None
         return public(comparison.diff_sides(sides[0], sides[1], comparison.Settings(rtol, atol), engine))
 
 
+def _comparable(own: Any, other: Any) -> list[Leaf]:
+    """A table is compared column by column, unless the other side has no names for them."""
+    if _is_path(own):
+        return []
+    unnamed = {leaf.path for leaf in leaves(take_apart(other, saved_only=True)) if not is_table(leaf.value)}
+    return leaves(take_apart(own, by_columns=lambda path: path not in unnamed, saved_only=True))
+
+
 def _aligned(leaf: Leaf, other: Any) -> Leaf:
     """A sparse tensor, with a value wherever its counterpart has one."""
     if not is_sparse(leaf.value) or other is None:
         return leaf
     own = as_sparse(leaf.value)
     if not is_sparse(other):
-        return replace(leaf, value=own.dense()) if own.shape == getattr(other, "shape", ()) else leaf
+        return replace(leaf, value=own.dense()) if own.shape == np.shape(other) else leaf
     theirs = as_sparse(other)
-    return replace(leaf, value=own.padded_for(theirs)) if own.indices.shape[1:] == theirs.indices.shape[1:] else leaf
+    if own.indices.shape[1:] == theirs.indices.shape[1:]:
+        return replace(leaf, value=own.padded_for(theirs))
+    return replace(leaf, value=own.dense()) if own.shape and own.shape == theirs.shape else leaf

@@ -88,6 +88,10 @@ def _bound(value: Any) -> Any:
 
 def _apply(step: Step, operands: Operands) -> tuple[Any, StepResult | None]:
     flows = operands.flows
+    if isinstance(step, ClipValue):
+        operands.refuse_array_bounds(step.low, step.high)
+    elif isinstance(step, ClipNorm):
+        operands.refuse_array_bounds(step.bound)
     if whole := [flow.name for flow in flows if step.reason_to_leave(flow, Settings())]:
         warnings.warn(f"{', '.join(whole)}: integer and bool arrays are not clipped", stacklevel=3)
     pipeline = Pipeline(flows, Settings(), Engine())

@@ -49,6 +49,15 @@ def is_web(path: str) -> bool:
     return isinstance(path, Url) and path.is_web
 
 
+def unquoted(root: str, name: str) -> str:
+    """A name from within `root`, as it would be on disk."""
+    if not is_web(root):
+        return name
+    from urllib.parse import unquote
+
+    return unquote(name)
+
+
 def parent(path: str) -> str:
     if not isinstance(path, Url):
         return os.path.dirname(path)

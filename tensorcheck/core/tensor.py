@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from tensorcheck.core import locations
 from tensorcheck.core.boxes import Shape
 from tensorcheck.core.checksums import Checksum
 from tensorcheck.core.dtypes import Array, DType
@@ -80,7 +81,7 @@ class TensorFile:
     @property
     def stem(self) -> str:
         """The name of a tensor that has none of its own."""
-        return os.path.splitext(os.path.basename(self.path))[0]
+        return locations.unquoted(self.path, os.path.splitext(os.path.basename(self.path))[0])
 
     @property
     def problems(self) -> list[Item]:

@@ -14,7 +14,7 @@ from tensorcheck.formats import shards
 from tensorcheck.formats.common import contents
 from tensorcheck.formats.common.format import Format, Sample
 from tensorcheck.formats.table import EXTENSIONS, file_format, folder_format
-from tensorcheck.storage import folders
+from tensorcheck.storage import folders, opened
 from tensorcheck.storage.stores import Region, glance_at
 
 _REMOTE_GLANCES = 256  # In one folder, at files that are named like text or images. Each costs a request.
@@ -96,6 +96,13 @@ class Search:
             self.found.notes.append(f"Left out by --exclude-file: {words.listing(sorted(self._excluded))}")
         return self.found
 
+    def claim_parts(self, paths: Iterable[str]) -> None:
+        """What looked like unknown data may have been read as a part of another file."""
+        if parts := set(map(locations.identity, paths)):
+            for position, item in enumerate(self.found.items):
+                if item.fate is Fate.NOT_READ and locations.identity(item.file or "") in parts:
+                    self.found.items[position] = item._replace(fate=Fate.LEFT_OUT, message="a part of another file")
+
     def add_file(self, located: Located) -> None:
         if self._leaves_out(located):
             return
@@ -142,12 +149,16 @@ class Search:
 
     def _add_folder(self, root: str, prefix: str) -> None:
         def locate(name: str) -> Located:
-            return Located(inside(root, name), os.path.join(prefix, _unquoted(root, name)), named=False)
+            return Located(inside(root, name), os.path.join(prefix, locations.unquoted(root, name)), named=False)
 
         met_before, listing = self._met, _list(root)
         for name, why in listing.unlisted.items():
             if not self._leaves_out(locate(name)):
                 self.found.items.append(failed(inside(root, name), None, why))
+        for name in listing.covered:
+            self.found.items.append(
+                Item(Fate.NOT_READ, inside(root, name), None, "its page lists no files, and is no index")
+            )
         if tools := sorted(inside(root, name) for name in listing.tools):
             self.found.items += [Item(Fate.LEFT_OUT, path, None, "a tool's own folder") for path in tools]
             self.found.notes.append(f"Not entered, as they are tools' own: {words.listing(tools)}")
@@ -210,7 +221,8 @@ def may_hold_numbers(path: str) -> bool:
         return True
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
-    item = _look_into(Located(path, path))
+    with opened.recording():  # This look makes it no input.
+        item = _look_into(Located(path, path))
     return item is None or item.fate is Fate.NOT_READ
 
 
@@ -245,16 +257,8 @@ def _look_into(located: Located) -> Item | None:
 
 def _list(root: str) -> folders.Listing:
     if locations.is_web(root) and root.rstrip("/").endswith(".zarr"):
-        return folders.Listing(["zarr.json"], [], {})  # A web server need not list it.
+        return folders.Listing(["zarr.json"], [], [], {})  # A web server need not list it.
     return folders.list_folder(root, lambda names: bool((format := folder_format(names)) and format.owns_subfolders))
-
-
-def _unquoted(root: str, name: str) -> str:
-    if not locations.is_web(root):
-        return name
-    from urllib.parse import unquote
-
-    return unquote(name)
 
 
 def _whole_folders(names: Sequence[str]) -> tuple[dict[str, Format], list[str]]:
@@ -269,7 +273,7 @@ def _whole_folders(names: Sequence[str]) -> tuple[dict[str, Format], list[str]]:
     for folder in sorted(held, key=natural_key):
         if not f"{folder}/".startswith(trees) and (format := folder_format(held[folder])):
             wholes[folder] = format
-            parts |= {os.path.join(folder, file) for file in held[folder] if file.endswith(format.parts)}
+            parts |= {os.path.join(folder, file) for file in held[folder] if format.owns(file)}
             if format.owns_subfolders:
                 trees += (f"{folder}/".lstrip("/"),)
     return wholes, [name for name in names if not name.startswith(trees) and name not in parts]

@@ -1,7 +1,7 @@
 """What people hold in Python, as one more format."""
 
 import os
-from array import array as BuiltinArray
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from datetime import date, timedelta
 from enum import Enum
@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorcheck.core import boxes, words
 from tensorcheck.core.boxes import Box, Shape
-from tensorcheck.core.dtypes import DTYPES, Array, DType, from_numpy
+from tensorcheck.core.dtypes import Array, DType, from_numpy
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
@@ -65,25 +65,37 @@ def tensor_of(name: str, value: Any) -> Tensor:
     return Tensor(name, dtype, InMemory(array, dtype))
 
 
-def tie_of(leaf: Leaf, array: Array) -> Hashable:
-    """Equal for names of the same memory, as long as the array lives."""
-    if not array.size or array.dtype.names or is_masked(leaf.value):
-        return None
-    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype, leaf.repeat
+class Ties:
+    """Memory under several keys is a tied tensor, and counts once. In a list it counts each time."""
+
+    def __init__(self) -> None:
+        self._listed: Counter[Hashable] = Counter()
+
+    def of(self, leaf: Leaf, array: Array) -> Hashable:
+        """It holds as long as the array lives. JAX shares equal results, such as two gradients, which are not tied."""
+        if not array.size or array.dtype.names or is_masked(leaf.value) or comes_from(leaf.value, "jax", "jaxlib"):
+            return None
+        return self.at(leaf, (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype))
+
+    def at(self, leaf: Leaf, place: Hashable) -> Hashable:
+        if leaf.has_key:
+            return place, 1
+        self._listed[place] += 1
+        return place, self._listed[place]
 
 
 def read_leaves(found: Iterable[Leaf]) -> TensorFile:
-    file = TensorFile(PATH, "memory")
+    file, ties = TensorFile(PATH, "memory"), Ties()
     for leaf in found:
         name = leaf.name or "array"
         try:
-            _add(file, name, leaf)
+            _add(file, name, leaf, ties)
         except (UsageError, RuntimeError, ArithmeticError) as error:  # A library may refuse to hand over its values.
             file.pass_over(name, str(error))
     return file
 
 
-def _add(file: TensorFile, name: str, leaf: Leaf) -> None:
+def _add(file: TensorFile, name: str, leaf: Leaf, ties: Ties) -> None:
     value = leaf.value
     if what := without_numbers(value):
         file.skip(name, what)
@@ -98,10 +110,10 @@ def _add(file: TensorFile, name: str, leaf: Leaf) -> None:
         file.warn("no-data", name, "a meta or lazy tensor, which has no values to check")
     elif is_torch(value) and value.device.type != "cpu":
         dtype = tensor_of(name, value.new_empty(0).cpu()).dtype
-        tie = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype, leaf.repeat
+        tie = ties.at(leaf, (value.device, value.data_ptr(), value.shape, value.stride(), value.dtype))
         file.tensors.append(Tensor(name, dtype, _OnDevice(value, dtype), role_of(name, tuple(value.shape)), tie))
     else:
-        _add_array(file, name, leaf)
+        _add_array(file, name, leaf, ties)
 
 
 def without_numbers(value: Any) -> str | None:
@@ -121,12 +133,14 @@ def without_numbers(value: Any) -> str | None:
     return None
 
 
-def _add_array(file: TensorFile, name: str, leaf: Leaf) -> None:
+def _add_array(file: TensorFile, name: str, leaf: Leaf, ties: Ties) -> None:
     array, mask = _values_and_mask(leaf.value)
+    if array.dtype.names and array.dtype.hasobject:
+        file.pass_over(name, "the objects in its records are not looked into")
     whole = InMemory(array)
     for full_name, field, dtype in records.numeric_leaves(file, name, array.dtype, ReadOptions()):
         source = records.Field(whole, field, dtype) if field.path else InMemory(array, dtype)
-        tensor = Tensor(full_name, dtype, source, role_of(full_name, source.shape), tie_of(leaf, array))
+        tensor = Tensor(full_name, dtype, source, role_of(full_name, source.shape), ties.of(leaf, array))
         if mask is not None and (own_mask := records.field_of(mask, field.path)).any():
             tensor = _with_gaps(tensor, records.field_of(array, field.path), own_mask)
         file.tensors.append(tensor)
@@ -139,10 +153,12 @@ def _values_and_mask(value: Any) -> tuple[Array, Array | None]:
             return value.to_numpy(raw, na_value=raw.type(0)), np.asarray(value.isna())
     if hasattr(value, "get_data") and hasattr(value, "get_mask"):  # PyTorch's mask marks what is there.
         return as_array(value.get_data()), ~as_array(value.get_mask())
-    is_array = hasattr(value, "__array__") or isinstance(
-        value, Number | list | tuple | range | memoryview | BuiltinArray
+    is_sequence = (
+        hasattr(type(value), "__len__")
+        and hasattr(type(value), "__getitem__")
+        and not isinstance(value, bytes | bytearray)
     )
-    if not is_array:
+    if not (is_sequence or hasattr(value, "__array__") or isinstance(value, Number)):
         raise UsageError(f"{type(value).__name__} objects are not looked into. Pass their arrays")
     values, mask = as_array(value), np.ma.getmaskarray(value) if is_masked(value) else None
     return (values, mask) if values.dtype.kind != "O" else _unboxed(values, mask)
@@ -154,10 +170,10 @@ def _unboxed(objects: Array, mask: Array | None) -> tuple[Array, Array | None]:
     is_number = np.vectorize(lambda item: isinstance(item, Number), otypes=[bool])(objects)
     if not all(issubclass(kind, Number) or _is_scalar_of_another_kind(kind) for kind in kinds):
         raise UsageError(f"its {words.listing(sorted(kind.__name__ for kind in kinds))} objects are not looked into")
-    numbers = np.where(is_number, objects, 0).astype(
-        complex if any(issubclass(kind, complex) for kind in kinds) else float
-    )
-    is_text = any(issubclass(kind, str) for kind in kinds) and np.isnan(numbers[is_number]).all()
+    numbers = np.array(np.where(is_number, objects, 0).tolist())
+    if numbers.dtype.kind == "O":  # Decimals, or integers of over 64 bits.
+        numbers = numbers.astype(float)
+    is_text = objects.ndim < 2 and any(issubclass(kind, str) for kind in kinds) and np.isnan(numbers[is_number]).all()
     if is_text or not is_number.any():
         return np.empty(objects.shape, "U1"), None
     return numbers, ~is_number if mask is None else mask | ~is_number
@@ -170,12 +186,15 @@ def _is_scalar_of_another_kind(kind: type) -> bool:
 def _with_gaps(tensor: Tensor, values: Array, mask: Array) -> Tensor:
     """Puts a value under the mask that the tensor has nowhere else, and calls that missing."""
     dtype, present = tensor.dtype, values[~mask]
-    spare = [
-        each for each in (dtype.lowest, dtype.largest) if dtype.in_numpy and np.isfinite(each) and each not in present
-    ]
-    if not spare:
-        dtype = DTYPES["complex128" if dtype.kind == "complex" else "float64"]
-        spare = [np.setdiff1d(-np.arange(present.size + 1.0), present)[0]]
-    missing = np.array(spare[:1], dtype.storage)
-    filled = np.where(mask, missing[0], values.astype(dtype.storage))
+    ends = (
+        np.array([dtype.lowest, dtype.largest]).astype(values.dtype)
+        if dtype.inexact
+        else np.array([dtype.lowest], values.dtype)
+    )
+    spare = [each for each in ends if np.isfinite(each) and each not in present]
+    spare = spare or list(np.setdiff1d(np.arange(present.size + 1).astype(values.dtype), present))
+    if not spare:  # A small type whose every value is in use.
+        return _with_gaps(tensor_of(tensor.name, wider := values.astype(np.float64)), wider, mask)
+    filled = np.where(mask, spare[0], values).astype(values.dtype.newbyteorder("="))
+    missing = np.array(spare[:1], filled.dtype).view(dtype.storage)
     return Tensor(tensor.name, dtype, InMemory(filled, dtype), tensor.role, missing=missing)

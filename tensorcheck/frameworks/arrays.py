@@ -24,11 +24,11 @@ def is_masked(value: Any) -> bool:
 
 def as_array(value: Any) -> Array:
     """A NumPy view of an array, a list or a framework's CPU tensor."""
-    if is_torch(value):
-        return _from_torch(value)
     try:
-        return np.asarray(value)
-    except (TypeError, ValueError) as error:
+        return _from_torch(value) if is_torch(value) else np.asarray(value)
+    except UsageError:
+        raise
+    except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"cannot make an array of this {type(value).__name__}: {error}") from error
 
 

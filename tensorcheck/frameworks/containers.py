@@ -2,19 +2,20 @@
 
 import copy
 import dataclasses
+import math
 import sys
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
-from itertools import count
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set, ValuesView
+from numbers import Number
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorcheck.core import limits
-from tensorcheck.core.dtypes import from_numpy
+from tensorcheck.core.dtypes import Array, from_numpy
 from tensorcheck.core.errors import UsageError
-from tensorcheck.frameworks.arrays import comes_from, is_masked, is_torch
+from tensorcheck.frameworks.arrays import as_array, comes_from, is_masked, is_torch
 from tensorcheck.frameworks.sparse import is_sparse
 
 
@@ -22,8 +23,7 @@ from tensorcheck.frameworks.sparse import is_sparse
 class Leaf:
     path: tuple[Any, ...]
     value: Any
-    # An array under several keys is tied, and counts once. Each time that a list repeats it, it counts again.
-    repeat: int = 0
+    has_key: bool = False  # Whether it goes by a name, and not by its place in a list.
 
     @property
     def name(self) -> str:
@@ -44,18 +44,28 @@ class Branch(NamedTuple):
 Tree = Leaf | Branch
 
 
-def take_apart(value: Any, *, tables: bool = False, is_list: bool = False) -> Tree:
-    """With `tables`, a DataFrame is its columns. With `is_list`, a list of numbers is not one array."""
-    listed: defaultdict[int, Iterator[int]] = defaultdict(count)
+def take_apart(
+    value: Any,
+    *,
+    by_columns: Callable[[tuple[Any, ...]], bool] = lambda path: False,
+    saved_only: bool = False,
+    is_list: bool = False,
+) -> Tree:
+    """`by_columns` says whether the table at a path is taken apart. With `saved_only`, a model is what it would save.
+    With `is_list`, a list of numbers is not one array."""
 
     def visit(path: tuple[Any, ...], value: Any, has_key: bool, ancestors: tuple[int, ...]) -> Tree:
         if id(value) in ancestors:  # It is being taken apart already.
             return Branch([], lambda _: value)
         if len(ancestors) > limits.NESTING:
             raise UsageError(f"the containers nest more than {limits.NESTING} deep")
-        is_array = _is_plain(value) and not (is_list and not ancestors)
-        if is_array or (members := _members(value, tables)) is None:
-            return Leaf(path, value, 0 if has_key else next(listed[id(value)]))
+        is_array = _is_plain(value) or (not path and type(value) in (list, tuple) and not value)
+        if is_table(value):
+            members = _columns(value) if by_columns(path) else None
+        else:
+            members = None if is_array and (path or not is_list) else _members(value, saved_only)
+        if members is None:
+            return Leaf(path, value, has_key)
         keys, children = range(len(members.values)) if members.keys is None else members.keys, []
         for key, item in zip(keys, members.values, strict=True):
             children.append(visit((*path, key), item, members.keys is not None, (*ancestors, id(value))))
@@ -76,27 +86,35 @@ def put_together(tree: Tree, values: Mapping[Leaf, Any]) -> Any:
 
 
 def is_table(value: Any) -> bool:
-    return comes_from(value, "pandas", "polars") and hasattr(value, "columns")
+    return comes_from(value, "pandas", "polars", "pyarrow") and hasattr(value, "columns")
 
 
-def is_stack(value: Any) -> bool:
-    """Whether it is a list of dense arrays of one shape, which NumPy takes as one array."""
+def _columns(table: Any) -> _Members:
+    if hasattr(table, "items"):
+        return _named(list(table.items()))
+    return _named([(name, table[name]) for name in getattr(table, "column_names", table.columns)])
+
+
+def stacked(value: Any) -> Array | None:
+    """A list of dense arrays of one shape, as the one array that NumPy takes it for."""
     if type(value) not in (list, tuple) or not value:
-        return False
-    found = [leaf.value for leaf in leaves(take_apart(value))]
-    if any(is_masked(item) or is_sparse(item) for item in found):
-        return False
+        return None
+    if not all(type(item) in (list, tuple) or hasattr(item, "__array__") or isinstance(item, Number) for item in value):
+        return None
+    if any(is_masked(item) or is_sparse(item) for item in value):
+        return None
     try:
-        return from_numpy(np.asarray(value).dtype) is not None
-    except (TypeError, ValueError, RuntimeError):
-        return False
+        array = np.asarray([stacked(item) if type(item) in (list, tuple) else as_array(item) for item in value])
+    except ValueError:
+        return None
+    return array if from_numpy(array.dtype) else None
 
 
 def _is_plain(value: Any) -> bool:
     """Whether it is nested lists of numbers that make one array."""
-    if type(value) not in (list, tuple) or not value:
+    if not _is_sequence(value) or not value:
         return False
-    if not all(type(item) in (list, tuple) for item in value):
+    if not all(map(_is_sequence, value)):
         return all(isinstance(item, int | float | complex | np.number | np.bool_) for item in value)
     try:
         return all(map(_is_plain, value)) and np.asarray(value).dtype.kind in "biufc"
@@ -104,39 +122,46 @@ def _is_plain(value: Any) -> bool:
         return False
 
 
-def _members(value: Any, tables: bool) -> _Members | None:
+def _is_sequence(value: Any) -> bool:
+    is_buffer = isinstance(value, str | bytes | bytearray | memoryview | range) or hasattr(value, "typecode")
+    return isinstance(value, Sequence) and not is_buffer
+
+
+def _members(value: Any, saved_only: bool) -> _Members | None:
     if is_torch(value) or is_sparse(value) or isinstance(value, type):
         return None
     if isinstance(value, np.ndarray):
         return _objects(value) if value.dtype.kind == "O" and not is_masked(value) else None
-    if is_table(value):
-        return (
-            _named(list(value.items()) if hasattr(value, "items") else list(value.to_dict().items()))
-            if tables
-            else None
-        )
     if isinstance(value, Mapping):
         return _Members(list(value), list(value.values()), lambda items: _with_items(value, items))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return _Members(value._fields, value, value._make)  # type: ignore[attr-defined]
-    if isinstance(value, list | tuple | deque | set | frozenset | MappingView):
-        return _listed(list(value), tuple if isinstance(value, tuple) else list)  # type: ignore[arg-type]
-    if comes_from(value, "torch") and hasattr(value, "named_buffers"):  # A state_dict leaves some buffers out.
-        return _named(list(({**value.state_dict(keep_vars=True), **dict(value.named_buffers())}).items()))
+    if _is_sequence(value) or isinstance(value, Set | ValuesView) or type(value).__name__ == "ParameterList":
+        return _listed(list(value), tuple if isinstance(value, tuple) else list)
+    if comes_from(value, "torch") and hasattr(value, "named_buffers"):
+        unsaved = {} if saved_only else dict(value.named_buffers())
+        return _named(list({**value.state_dict(keep_vars=True), **unsaved}.items()))
     if comes_from(value, "keras") and hasattr(value, "variables"):
-        return _named([(getattr(variable, "path", variable.name), variable) for variable in value.variables])
+        state = () if saved_only else getattr(getattr(value, "optimizer", None), "variables", ())
+        variables = value.weights if saved_only and hasattr(value, "weights") else value.variables
+        named = [(getattr(each, "path", each.name), each) for each in variables]
+        return _named(named + [(f"optimizer/{each.name}", each) for each in state])
     if dataclasses.is_dataclass(value):
-        return _attributes(value, [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)])
+        fields = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return _attributes(value, list(dict.fromkeys([*fields, *getattr(value, "__dict__", ())])))
     if isinstance(value, SimpleNamespace) or comes_from(value, "argparse"):
         return _attributes(value, list(vars(value)))
-    if callable(getattr(type(value), "state_dict", None)):  # An optimizer, a scheduler or a scaler.
-        return _members(value.state_dict(), tables)
+    if comes_from(value, "torch") and hasattr(value, "state_dict"):  # An optimizer, a scheduler or a scaler.
+        state = value.state_dict()  # A scheduler's best loss starts as Inf.
+        return _named([(key, item) for key, item in state.items() if type(item) is not float or not math.isinf(item)])
     return None if hasattr(value, "__array__") else _pytree(value)
 
 
 def _named(pairs: Sequence[tuple[Any, Any]]) -> _Members:
-    keys = [key for key, _ in pairs]
-    return _Members(keys, [item for _, item in pairs], lambda items: dict(zip(keys, items, strict=True)))
+    named: dict[Any, Any] = {}
+    for position, (key, item) in enumerate(pairs):
+        named[f"{key}.{position}" if key in named else key] = item
+    return _Members(list(named), list(named.values()), lambda items: dict(zip(named, items, strict=True)))
 
 
 def _listed(items: list[Any], kind: Callable[[Any], Any]) -> _Members:
@@ -158,10 +183,14 @@ def _objects(array: Any) -> _Members | None:
 
 
 def _with_items(mapping: Mapping[Any, Any], items: list[Any]) -> Any:
-    rebuilt = copy.copy(mapping) if isinstance(mapping, dict) else {}
-    for key, item in zip(mapping, items, strict=True):
-        rebuilt[key] = item
-    return rebuilt
+    plain = dict(zip(mapping, items, strict=True))
+    if isinstance(mapping, defaultdict):
+        return defaultdict(mapping.default_factory, plain)
+    try:
+        rebuilt = type(mapping)(plain) if isinstance(mapping, dict) else plain
+    except TypeError:  # Its class is made in a way of its own.
+        return plain
+    return rebuilt if list(rebuilt) == list(plain) else plain
 
 
 def _attributes(value: Any, names: list[str]) -> _Members:

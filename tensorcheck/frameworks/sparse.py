@@ -97,7 +97,8 @@ class Sparse:
 
     def dense(self) -> Array:
         canonical, dense = self.canonical(), np.zeros(self.shape or (), self.values.dtype)
-        dense[tuple(canonical.indices.reshape(len(canonical.values), -1).T)] = canonical.values
+        if canonical.values.size:
+            dense[tuple(canonical.indices.reshape(len(canonical.values), -1).T)] = canonical.values
         return dense
 
 
@@ -132,4 +133,6 @@ def in_kind_of(given: Any, sparse: Sparse, *, reindexed: bool) -> Any:
         if sparse.indices.shape[1] == 1 < sparse.values.ndim:
             return IndexedSlices(sparse.values, sparse.indices[:, 0], sparse.shape)
         return SparseTensor(sparse.indices, sparse.values, sparse.shape)
+    if sparse.values.dtype.kind not in "biufc" or sparse.values.dtype == np.float16:
+        raise UsageError(f"SciPy's sparse matrices cannot hold {sparse.values.dtype}")
     return type(given.tocoo())((sparse.values, tuple(sparse.indices.T)), shape=sparse.shape).asformat(given.format)

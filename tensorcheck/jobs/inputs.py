@@ -134,6 +134,7 @@ def open_paths(paths: Sequence[str], selection: Selection, engine: Engine) -> In
             else:
                 files[file] = located
     search.finish()
+    search.claim_parts(part.path for file in files for part in file.parts)
     _hold_to_indexes(files, found)
     return Inputs(files, selection, found)
 

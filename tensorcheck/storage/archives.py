@@ -20,12 +20,18 @@ def open_archive(region: Region) -> zipfile.ZipFile:
     if tail.startswith(b"PK\6\6"):  # Past 65,535 members, this record counts them. The directory is costly to read.
         limits.check("the number of members", int.from_bytes(tail[32:40], "little"), limits.TENSORS)
     try:
-        return zipfile.ZipFile(region.stream())
+        archive = zipfile.ZipFile(region.stream())
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise ReadError(
             f"truncated or corrupt: it starts as a zip archive, but its directory is unreadable ({error}). "
             "Download or copy it again, or check that its writer finished"
         ) from error
+    if min((member.header_offset for member in archive.filelist), default=0) > 0:
+        raise ReadError(
+            "it is several archives end to end, of which only the last would load. "
+            "If it is a part of a distributed checkpoint, name its folder"
+        )
+    return archive
 
 
 def prefetch_headers(archive: Region) -> None:

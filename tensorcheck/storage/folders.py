@@ -29,6 +29,7 @@ class Listing(NamedTuple):
 
     files: list[str]
     tools: list[str]  # The hidden folders of git and the like, which are not entered.
+    covered: list[str]  # Folders on the web whose page is no index.
     unlisted: dict[str, str]  # Folders that cannot be entered, with why.
 
 
@@ -55,7 +56,7 @@ def _is_tools_own(name: str, holds: Collection[str] = ()) -> bool:
 def list_folder(root: str, stop_at: Callable[[list[str]], bool] = lambda names: False) -> Listing:
     """On disk, symbolic links are followed, of which the Hugging Face cache is made, and a folder whose names
     satisfy `stop_at` gives only its own files."""
-    listing = Listing([], [], {})
+    listing = Listing([], [], [], {})
     if not isinstance(root, Url):
         _walk(root, "", (), stop_at, listing)
         return listing
@@ -64,7 +65,9 @@ def list_folder(root: str, stop_at: Callable[[list[str]], bool] = lambda names: 
     for name in objects.list_files(root):
         parts = name.split("/")
         depth = next((depth for depth, part in enumerate(parts[:-1], 1) if _is_tools_own(part)), None)
-        if depth is None:
+        if depth is None and name.endswith("/"):
+            listing.covered.append(name)
+        elif depth is None:
             listing.files.append(name)
         elif (tool := "/".join(parts[:depth])) not in listing.tools:
             listing.tools.append(tool)
@@ -104,8 +107,10 @@ def _stamps(root: str) -> dict[str, Stamp]:
     if isinstance(root, Url):
         from tensorcheck.storage.remote import objects
 
-        return {name: Stamp(*stamp) for name, stamp in objects.list_files(root).items()}
+        return {name: Stamp(*stamp) for name, stamp in objects.list_files(root).items() if not name.endswith("/")}
     listing, stamps = list_folder(root), {}
+    for tool in listing.tools:  # Here it is only a name.
+        listing.files.extend(f"{tool}/{name}" for name in _stamps(os.path.join(root, tool)))
     for name, why in listing.unlisted.items():
         raise ReadError(f"{name}: {why}" if name else why)
     for name in listing.files:

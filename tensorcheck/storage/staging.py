@@ -128,8 +128,8 @@ class Staging:
 
 @contextlib.contextmanager
 def replacing(destination: str) -> Iterator[str]:
-    """The path to write in place of one file, such as a report. A link to it stays a link."""
-    staging = Staging("other files")
+    """The path to write in place of one file, such as a report, which the caller has vetted. A link stays a link."""
+    staging = Staging("inputs")
     try:
         yield staging.new_file(os.path.realpath(destination) if os.path.islink(destination) else destination)
         staging.commit()

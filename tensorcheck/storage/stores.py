@@ -119,6 +119,7 @@ def open_store(path: str) -> Store:
 
 def glance_at(path: str) -> Store:
     """For a file that may turn out to be no input."""
+    opened.note(path, only_seen=True)
     if not isinstance(path, Url):
         return LocalFile(path)
     from tensorcheck.storage.remote.objects import open_object

@@ -31,6 +31,7 @@ def inputs():
     [
         "scan a.npy --report json:hard.dat",
         "diff a.npy a.npy --report text:soft.dat",
+        "scan . --report json:policy",
         "scan a.npy --config policy --report json:policy",
         "clip a.npy --norm 1 --axes 7 --report json:hard.dat",
         "clip hard.dat --norm 1 -o soft.dat --force",

@@ -52,6 +52,7 @@ READ = {
     "safetensors": lambda x: save({"a": GOOD, "b": x}),
     "hdf5": hdf5,
     "hdf5 after text": lambda x: b"notes " * 80 + hdf5(x, userblock_size=1024)[480:].replace(b"\0", b" ", 32),
+    "tuple in protocol 0": lambda x: pickle.dumps((3, x), 0),
     "array in a pickle": lambda x: pickle.dumps([array.array("f", x)]),
     **{f"pickle {n}": lambda x, n=n: pickle.dumps({"layer": {"w": x}}, n) for n in range(6)},
 }
@@ -86,6 +87,7 @@ def test_a_file_is_recognised_whatever_its_name(cli, folder, kind, name):
         ("model", b"\x1c\0\0\0TFL3" + bytes(64)),
         ("table", b"PAR1" + bytes(64)),
         ("model.engine", b"anything"),
+        ("best.model", b""),
         ("old.mat", b"MATLAB 5.0 MAT-file" + bytes(200)),
         ("old.nc", b"CDF\x01" + bytes(30)),
         ("best.model", b"version https://git-lfs.github.com/spec/v1\n"),
@@ -107,6 +109,8 @@ def test_numbers_that_are_not_read_are_a_warning_in_every_output(cli, text, fold
 def test_what_holds_no_numbers_stays_quiet(cli, folder):
     quiet = {
         "README": "naïve words\n".encode("cp1252"),
+        "about.md": b"GGUF files of our model",
+        "todo": b"MATLAB scripts, and PAR1",
         "notes": "words".encode("utf-16"),
         "picture": PNG,
         "spiece.model": b"\n\x0e\n\x05<pad>\x15\0\0\0\0\x18\x03",
@@ -123,7 +127,7 @@ def test_what_holds_no_numbers_stays_quiet(cli, folder):
     os.mkfifo(folder / "pipe")
     outcome = cli("scan", folder, "--strict")
     assert outcome.code == 0
-    assert outcome.report["coverage"] == {"checked": 1, "left_out": 1, "no_numbers": 10, "not_read": 0, "failed": 0}
+    assert outcome.report["coverage"] == {"checked": 1, "left_out": 1, "no_numbers": 12, "not_read": 0, "failed": 0}
     assert "m/.git" in outcome.report["notes"][0]
 
 
@@ -184,3 +188,27 @@ def test_one_nan_anywhere_in_a_tree_is_never_a_silent_ok(cli, seed):
     report = cli("scan", "tree").report
     assert {each["file"] for each in report["findings"] + report["errors"]} == {str(culprit)}, json.dumps(report)
     assert not tc.scan("tree").strictly().ok
+
+
+def test_archives_end_to_end_are_refused(cli):
+    Path("two.npz").write_bytes(saved(np.savez, a=BAD) + saved(np.savez, b=GOOD))
+    assert "several archives" in cli("scan", "two.npz").said
+
+
+def test_a_dry_check_reads_what_a_write_could_not_change(cli, folder):
+    (folder / "a.pkl").write_bytes(READ["pickle 4"](BAD))
+    assert cli("run", folder, "--check-numerics").code == 1
+
+
+def test_a_raw_part_is_not_called_unread(cli, folder):
+    with h5py.File(folder / "a.h5", "w") as file:
+        file.create_dataset("x", data=GOOD, external=[(os.path.abspath("m/raw.dat"), 0, 12)])
+    assert cli("scan", folder, "--strict").code == 0
+
+
+def test_a_timeline_warns_of_a_checkpoint_that_it_cannot_place(cli):
+    for name in ("step1", "step2", "ema"):
+        np.save(name, GOOD)
+    assert [(each["rule"], each["file"]) for each in cli("timeline", ".").report["findings"]] == [
+        ("not-checked", "ema.npy")
+    ]

@@ -1,6 +1,6 @@
 import dataclasses
 import random
-from collections import OrderedDict, deque, namedtuple
+from collections import OrderedDict, UserList, deque, namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -81,7 +81,7 @@ def test_a_container_that_holds_itself_ends():
 
 
 def test_tied_arrays_count_alike_everywhere():
-    for given, norm in (({"a": GOOD, "b": GOOD[:]}, 5), ([GOOD, GOOD], 50**0.5)):
+    for given, norm in (({"a": GOOD, "b": GOOD[:]}, 5), ([GOOD, GOOD[:]], 50**0.5)):
         found = tc.scan(given).to_dict()["totals"]["global_norm"], tc.clip_by_global_norm(given, 1)[1]
         assert (*found, tc.global_norm(given)) == pytest.approx([norm] * 3)
 
@@ -110,3 +110,24 @@ def test_sparse_tensors_are_compared_as_what_they_stand_for():
     assert tc.diff(one, tc.SparseTensor([[2, 2], [1, 1], [0, 1], [2, 2]], [0.5, 0, 1, 1.5], [3, 3])).ok
     assert tc.diff(one, np.array([[0, 1, 0], [0, 0, 0], [0, 0, 2.0]])).ok
     assert not tc.diff(one, tc.SparseTensor([[0, 1], [2, 1]], [1.0, 2.0], [3, 3]), atol=1.5).ok
+
+
+@pytest.mark.parametrize(
+    "vector", [deque([3.0, 4.0]), Pair(3, 4), UserList([3.0, 4.0]), [np.float64(3), np.array(4.0)]]
+)
+def test_any_sequence_of_numbers_is_one_array(vector):
+    np.testing.assert_allclose(tc.clip_by_norm(vector, 1), [0.6, 0.8])
+
+
+def test_integers_and_settings_in_a_container_stay():
+    ids = np.array([50257])
+    assert tc.cast({"ids": ids, "x": GOOD}, "bf16")["ids"] is ids
+    clipped, norm = tc.clip_by_global_norm({"w": GOOD, "state": {"step": np.float32(1000), "lr": 0.1}}, 1)
+    assert (norm, clipped["state"]) == (5, {"step": 1000, "lr": 0.1})
+
+
+def test_iterables_are_taken_and_paths_are_not():
+    assert len(tc.check_numerics(iter([GOOD, GOOD[:1]]))) == 2
+    assert tc.global_norm(range(3, 5)) == 5
+    with pytest.raises(ValueError, match="only text"):
+        tc.global_norm(["a.npz"])

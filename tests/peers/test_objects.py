@@ -66,3 +66,13 @@ def test_a_data_frame_is_its_columns():
     assert tc.diff(plain, plain[["b", "a"]]).ok
     assert tc.diff(plain, plain.to_numpy()).ok
     assert not tc.diff(plain, plain.set_axis(["b", "a"], axis=1)).ok
+
+
+def test_gradients_that_share_a_buffer_both_count():
+    gradients = jax.grad(lambda p: ((p["a"] + p["b"]) * np.float32([3, 4])).sum())({"a": np.zeros(2), "b": np.zeros(2)})
+    assert tc.global_norm(gradients) == pytest.approx(50**0.5)
+
+
+def test_a_bound_is_never_matched_to_the_stored_values_of_a_sparse_matrix():
+    with pytest.raises(ValueError, match="one number"):
+        tc.clip_by_value(scipy.sparse.csr_array([[0, 5.0], [7, 0]]), 0, np.array([1.0, 2]))

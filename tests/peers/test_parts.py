@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import cloudpickle
 import gguf
 import keras
 import numpy as np
@@ -165,3 +166,21 @@ def test_every_form_of_link_in_a_web_listing_is_followed(cli, web):
     Path("m/index.html").write_text("".join(f'<a href="{link}">x</a>' for link in links))
     outcome = cli("scan", f"{web.url}/m/")
     assert (outcome.code, outcome.totals["nan"], len(outcome.report["findings"])) == (1, 5, 5)
+
+
+def test_names_and_folders_on_the_web_are_those_on_disk(cli, web):
+    zarr.open_group("s.zarr", mode="w").create_array("a b", data=GOOD)
+    zarr.open_group("s.zarr").create_array(".cache", data=GOOD)
+    assert cli("diff", "s.zarr", f"{web.url}/s.zarr").totals == {"tensors": 2, "elements": 3200, "different": 0}
+    for step in (1, 2):
+        os.makedirs(f"run/checkpoint-{step}")
+        np.save(f"run/checkpoint-{step}/w.npy", GOOD)
+    assert cli("timeline", f"{web.url}/run/").code == 0
+    Path("run/checkpoint-2/index.html").write_text("Welcome")
+    assert "is no index" in cli("scan", f"{web.url}/run/").said
+
+
+def test_an_array_in_a_function_that_was_pickled_by_value(cli):
+    values = BAD
+    Path("f.pkl").write_bytes(cloudpickle.dumps(lambda: values))
+    assert cli("scan", "f.pkl").code == 1

@@ -13,10 +13,10 @@ HEAD_BYTES = 512
 
 # Signatures are patterns for the first bytes. Most runs need none, so they are not compiled here.
 _OTHER_FORMATS = {
-    rb"MATLAB (?!7\.3)": "a MATLAB 5 file, which is not read. Save it again with -v7.3",
+    rb"MATLAB 5\.0": "a MATLAB 5 file, which is not read. Save it again with -v7.3",
     rb"CDF[\x01\x02\x05]": "netCDF-3, which is not read. Convert it to netCDF-4 with `nccopy -k nc4 IN OUT`",
     rb"\x0e\x03\x13\x01": "HDF4, which is not read. Convert it to HDF5 with h4toh5",
-    rb"PAR1": "a Parquet table, which is not read",
+    rb"PAR1[\0-\x1f]": "a Parquet table, which is not read",
     rb"ARROW1|FEA1": "an Arrow table, which is not read",
     rb"lmgg|tjgg|fmgg": "a GGML file, which is not read. Convert it to GGUF",
     rb"....TFL3": "TensorFlow Lite, which is not read",
@@ -51,7 +51,7 @@ _OTHER_FORMATS_BY_NAME = {
     r"\.onnx([._]data)?$": "ONNX",
     r"\.msgpack$": "Flax msgpack",
     r"\.tflite$": "TensorFlow Lite",
-    r"\.(engine|plan|trt)$": "TensorRT",
+    r"\.(engine|trt)$": "TensorRT",
     r"(?<!fingerprint)(?<!keras_metadata)\.pb$": "TensorFlow protobuf",
     r"\.data-\d+-of-\d+$": "TensorFlow checkpoint",
     r"\.mlmodel$|\.ml(package|modelc)/.*\.bin$": "Core ML",
@@ -69,6 +69,7 @@ _TOOLS_OWN = (
     rb"|\n.\n.(<|\[)[!-~]+(>|\])\x15"  # A SentencePiece tokenizer, by its first piece.
     rb"|.{12}\t.{8}\x1a.brain\.Event|:W&B|SQLite format 3"  # Logs of TensorBoard, W&B and MLflow.
 )
+_NAMES_OF_CHECKPOINTS = r"\.(model|pkl|pickle|tar|weights|params)$|^(checkpoint|ckpt)[^.]+$"
 _HARMLESS_NAMES = (
     r"\.(png|jpe?g|gif|webp|bmp|tiff?|svg|ico|pdf|mp[34]|wav|flac|ogg|webm|avi|mov|ttf|otf)$"
     r"|\.(txt|md|rst|jsonl?|ya?ml|toml|xml|rels|html?|csv|tsv|log|py|ipynb|spm|vocab)$|/$"
@@ -127,6 +128,8 @@ def suspicion(path: str, region: Region, head: bytes) -> str | None:
         return None if has_harmless_name(path) else pointer
     if other := _other_format(path, head):
         return other
+    if not head and re.search(_NAMES_OF_CHECKPOINTS, os.path.basename(path)):
+        return _lookup(_ACCIDENTS, head)
     if wrapper := _lookup(_WRAPPERS, head):
         return None if _wraps_nothing(path, region, head) else wrapper
     return None if _is_text(head) or has_harmless_name(path) else "binary data of a format that is not read"

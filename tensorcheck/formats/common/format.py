@@ -35,7 +35,7 @@ class Format(NamedTuple):
     is_file: Callable[[Sample], bool] | None = None
     is_folder: Callable[[Collection[str]], bool] | None = None  # From the names of the folder's files.
     owns_subfolders: bool = False
-    parts: tuple[str, ...] = ()  # For a folder that shares itself with other files: how the names of its own end.
+    owns: Callable[[str], bool] = lambda name: True  # Which of its folder's files are its own.
     writable: bool = False  # Whether its package has a `writer`, with a class Writer.
     converts_to: tuple[str, ...] = ()  # The extensions for which it is written from any other format.
     lost_in_conversion: str = ""

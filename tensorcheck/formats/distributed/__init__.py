@@ -6,6 +6,6 @@ FORMAT = Format(
     name="pytorch-distributed",
     package=__name__,
     is_folder=lambda names: any(name.endswith(".distcp") for name in names),
-    parts=(".distcp", ".metadata"),
+    owns=lambda name: name.endswith(".distcp") or name == ".metadata",
     lost_in_conversion="the sharding, and every value that is not a tensor",
 )

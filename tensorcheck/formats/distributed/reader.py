@@ -1,6 +1,7 @@
 """Reads a distributed checkpoint, with each tensor's pieces merged."""
 
 import math
+import os
 from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.common.strided import checked_shape
 from tensorcheck.formats.pickles import machine
 from tensorcheck.formats.pytorch import reader as pytorch
+from tensorcheck.storage.folders import list_folder
 from tensorcheck.storage.stores import Region, kept_open, open_store, truncated
 
 
@@ -106,6 +108,16 @@ def read(file: TensorFile, options: ReadOptions) -> None:
             file.fail(str(name), cause_of(error))
         except (AttributeError, TypeError, LookupError, ValueError):
             file.fail(str(name), "corrupt: its entry in .metadata is malformed")
+    used = {os.path.basename(store.path) for store in file.parts}
+    for name in list_folder(file.path, stop_at=lambda names: True).files:
+        if (
+            name.endswith(".distcp")
+            and "/" not in name
+            and name not in used
+            and not file.problems
+            and open_store(locations.join(file.path, name)).size
+        ):
+            file.pass_over(name, ".metadata does not list it, so it is left from another save")
 
 
 def _size(value: Any) -> Shape:

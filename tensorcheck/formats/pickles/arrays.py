@@ -19,6 +19,7 @@ from tensorcheck.storage.stores import Region
 
 IN_PICKLE = "in a pickle"  # The `origin` of such a tensor.
 
+_ARROW_FLOATS = (("double",), ("float",), ("halffloat",))
 _LARGE = 4096  # Fewer bytes are taken for a hash or a key, unless they start as a tensor file does.
 _TENSOR_FILE = re.compile(rb"\x93NUMPY|PK\x03\x04|\x89HDF|\x80[\x02-\x05].{40}|...\0\0\0\0\0\{", re.DOTALL)
 
@@ -62,6 +63,9 @@ def read_bytes(walk: Walk, node: Node) -> Children | None:
         if code in ("f", "d"):
             raw, region = np.dtype(code).newbyteorder(">" if machine_format % 2 else "<"), region_of(data)
             _add(walk, node, Header(raw, (region.size // raw.itemsize,), False), region, walk.options)
+        return []
+    if kind == "pyarrow.lib._restore_array" and value.arguments[0][0].arguments[:1] in _ARROW_FLOATS:
+        walk.file.pass_over(walk.name_of(node), "an Arrow array, which is not read")
         return []
     if type(value) not in (Region, bytes) and kind != "_codecs.encode":
         return None

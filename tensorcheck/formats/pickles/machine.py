@@ -206,6 +206,12 @@ class _Machine:
         state = self.stack.pop()
         self.stack[-1].state = state
 
+    def pop(self) -> None:
+        """A call whose result is dropped sets its first argument's state, as cloudpickle's do."""
+        match self.stack.pop() if self.stack else self.marked():
+            case Object(arguments=(Object() as target, state)):
+                target.items.append(state)
+
     def instantiate(self) -> None:
         maker, *arguments = self.marked()
         self.call(maker, tuple(arguments))
@@ -215,7 +221,7 @@ _HANDLERS: dict[bytes, Callable[[_Machine], Any]] = {
     b"\x80": lambda m: m.take(1),  # PROTO
     b"\x95": lambda m: m.take(8),  # FRAME
     b"(": _Machine.mark,
-    b"0": lambda m: m.stack.pop() if m.stack else m.marked(),  # POP
+    b"0": _Machine.pop,
     b"1": _Machine.marked,  # POP_MARK
     b"2": lambda m: m.push(m.stack[-1]),  # DUP
     b"N": lambda m: m.stack.append(None),

@@ -154,4 +154,5 @@ def _children(value: Any) -> Children:
         return [*pairs, *value.pairs, (None, value.state)]
     keys = [(f"key{at}", key) for at, key in enumerate(value.entries[::2]) if type(key) is Object]
     given: Children = [(None, arguments[0])] if len(arguments) == 1 else list(enumerate(arguments))
-    return [*value.pairs, *enumerate(value.items), (None, value.state), *given, *keys]
+    made_by = [("class", value.maker)] if type(value.maker) is Object else []  # One that was pickled by value.
+    return [*value.pairs, *enumerate(value.items), (None, value.state), *given, *keys, *made_by]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from itertools import product
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.locations import Url
 from tensorcheck.core.tensor import Gaps, ReadOptions, Tensor, TensorFile
 from tensorcheck.formats.common import records
+from tensorcheck.formats.common.contents import HEAD_BYTES, suspicion
 from tensorcheck.formats.common.members import account_for
 from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.common.strided import to_native
@@ -32,15 +34,26 @@ def read(file: TensorFile, options: ReadOptions) -> None:
     """Arrays are found by their metadata files: Zarr's own listing passes over a damaged one with only a warning."""
     extras.require("zarr", "zarr", "Zarr")
     folder = file.path if isinstance(file.path, Url) else os.path.abspath(file.path)
-    homes = _homes(_listing(file))
-    for inner in _consolidated(folder) if homes or not locations.is_web(folder) else _unlisted(file, folder):
-        homes.setdefault(inner, {})
-    for inner, keys in sorted(homes.items()):
-        name = inner or os.path.basename(locations.identity(folder).partition("?")[0].rstrip("/")).removesuffix(".zarr")
+    files = _listing(file)
+    homes = _homes(files)
+    if locations.is_web(folder) and not homes:
+        homes = {inner: {} for inner in _unlisted(file, folder)}
+    pending = sorted(homes)
+    for inner in pending:
+        name = locations.unquoted(
+            folder,
+            inner or os.path.basename(locations.identity(folder).partition("?")[0].rstrip("/")).removesuffix(".zarr"),
+        )
         try:
-            node = _open(folder, inner)
+            node, keys = _open(folder, inner), homes[inner]
             if is_array := hasattr(node, "shape"):
                 _add(file, name, Chunks(folder, inner, node), node, keys, options)
+            else:
+                promised = [listed for listed in _consolidated(folder, inner) if listed not in homes]
+                homes |= {listed: {} for listed in promised}
+                pending += promised
+            if all(os.path.join(inner, marker) in files for marker in ("zarr.json", ".zarray")):
+                file.pass_over(name, "it is also an array of Zarr 2, and only that of Zarr 3 is read")
             _account_for_strays(file, inner, [key for key in keys if not (is_array and _CHUNK_KEY.fullmatch(key))])
         except Exception as error:  # One damaged array must not hide the others.
             file.fail(name, cause_of(error))
@@ -78,22 +91,22 @@ def _homes(keys: Keys) -> dict[str, dict[str, Stamp]]:
     return homes
 
 
-def _consolidated(folder: str) -> list[str]:
-    """The names that the root's consolidated metadata lists, if it is a group that has any."""
-    if hasattr(_open(folder, ""), "shape"):
-        return [""]
-    listed = open_node(folder, "", consolidated=True).metadata.consolidated_metadata
-    return list(listed.flattened_metadata) if listed else []
+def _consolidated(folder: str, inner: str) -> list[str]:
+    """The paths that a group's consolidated metadata lists, if it has any."""
+    listed = open_node(folder, inner, consolidated=True).metadata.consolidated_metadata
+    names = listed.flattened_metadata if listed else ()
+    return [os.path.join(inner, quote(name) if locations.is_web(folder) else name) for name in names]
 
 
 def _unlisted(file: TensorFile, folder: str) -> list[str]:
     """For a web server whose index shows no metadata."""
-    if not (names := _consolidated(folder)):
+    if hasattr(_open(folder, ""), "shape"):
+        return [""]
+    if not (names := _consolidated(folder, "")):
         raise ReadError("its arrays cannot be found: it has no consolidated metadata, and the server lists none")
-    if names != [""]:
-        file.notes.append(
-            f"{file.path} is not listed by its server, so only the arrays in its consolidated metadata were found"
-        )
+    file.notes.append(
+        f"{file.path} is not listed by its server, so only the arrays in its consolidated metadata were found"
+    )
     return names
 
 
@@ -102,10 +115,13 @@ def _account_for_strays(file: TensorFile, inner: str, keys: Iterable[str]) -> No
     for key in keys:
         parts = os.path.join(inner, key).split("/")
         depth = next((depth for depth in range(len(parts)) if _CHUNK_KEY.fullmatch("/".join(parts[depth:]))), None)
-        if depth is None:
-            account_for(file, "/".join(parts), Region.of(glance_at(locations.join(file.path, "/".join(parts)))))
-        else:
+        if depth is not None and "/".join(parts[:depth]) in orphans:
+            continue
+        region = Region.of(glance_at(locations.join(file.path, "/".join(parts))))
+        if depth is not None and suspicion(key, region, region.read(0, HEAD_BYTES)):
             orphans.add("/".join(parts[:depth]))
+        else:
+            account_for(file, "/".join(parts), region)
     for name in sorted(orphans):
         if locations.is_web(file.path):  # Its index may hide the metadata, whose name begins with a dot.
             file.pass_over(name, "the server lists chunks here, and no metadata for them")
@@ -124,6 +140,8 @@ def _add(file: TensorFile, name: str, whole: Chunks, array: Any, keys: Keys, opt
         whole.stored = _stored(keys, whole.shape, unit)
     dimensions = array.attrs.get("_ARRAY_DIMENSIONS") or getattr(array.metadata, "dimension_names", None)
     is_coordinate = list(dimensions or ()) == [name.rpartition("/")[2]]
+    # With no fill value, absent chunks are undefined. But xarray gives integers none, and zarr 3 omits their zeros.
+    are_values = array.fill_value is not None or bool(dimensions is not None and array.dtype.kind in "iub")
     for full_name, leaf, dtype in records.numeric_leaves(file, name, array.dtype, options):
         source = records.Field(whole, leaf, dtype)
         tensor = Tensor(full_name, dtype, source, "coordinate" if is_coordinate else role_of(full_name, source.shape))
@@ -134,13 +152,14 @@ def _add(file: TensorFile, name: str, whole: Chunks, array: Any, keys: Keys, opt
         if whole.stored is not None:
             absent = (math.prod(whole.shape) - boxes.size_of(whole.stored)) * math.prod(leaf.shape)
             first = boxes.first_outside(whole.stored, whole.shape) + (0,) * len(leaf.shape)
-            # With no fill value they are undefined, though zarr 3 leaves out chunks of zeros even then.
-            tensor.gaps = Gaps(absent, fill, first, are_values=has_fill, may_be_values=True)
+            tensor.gaps = Gaps(absent, fill, first, are_values=are_values, may_be_values=True)
         file.tensors.append(tensor)
-    if whole.stored is not None and array.fill_value is not None:
+    if whole.stored is not None and are_values:
         total = math.prod(-(-length // step) for length, step in zip(whole.shape, unit, strict=True))
         absent_chunks = f"{total - len(whole.stored):,} of {words.count(total, 'chunk')} absent"
-        file.notes.append(f"{file.path}: {name} has {absent_chunks}, which count as its fill value {array.fill_value}")
+        file.notes.append(
+            f"{file.path}: {name} has {absent_chunks}, which count as its fill value {array.fill_value or 0}"
+        )
 
 
 def _asked_for(whole: Chunks, array: Any, unit: Shape) -> Keys:

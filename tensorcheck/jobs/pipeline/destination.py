@@ -77,7 +77,7 @@ def _parts_of(located: Located) -> list[Located]:
     names = [
         name
         for name in list_folder(located.path).files
-        if format.owns_subfolders or ("/" not in name and name.endswith(format.parts))
+        if format.owns_subfolders or ("/" not in name and format.owns(name))
     ]
     return [Located(locations.join(located.path, name), os.path.join(located.relative, name)) for name in names]
 
@@ -85,7 +85,7 @@ def _parts_of(located: Located) -> list[Located]:
 def _refuse_clashes(outputs: Mapping[str, str], met: Sequence[str]) -> None:
     for path in met:  # Also those that are only copied.
         if not os.path.isdir(path):
-            opened.note(path)
+            opened.note(path, only_seen=True)
     taken: dict[str, str] = {}
     for path, place in outputs.items():
         opened.protect(place, ". Pass --in-place to change the inputs")

@@ -20,7 +20,7 @@ from tensorcheck.jobs.pipeline.outputs import Outputs, Refused
 from tensorcheck.jobs.pipeline.readings import Unreadable
 from tensorcheck.jobs.pipeline.results import Pipelined, Titled
 from tensorcheck.jobs.pipeline.schedule import Pipeline, Stopped
-from tensorcheck.jobs.pipeline.step import Outcome, Settings, Step
+from tensorcheck.jobs.pipeline.step import Changing, Outcome, Settings, Step
 from tensorcheck.measure.engine import Engine
 from tensorcheck.storage.stores import open_handles
 
@@ -42,7 +42,7 @@ def run_pipeline(
         notes.append("Writes are not distributed: this ran on this machine, without the cluster")
     with open_handles():
         inputs = open_paths(paths, selection, engine)
-        inputs = inputs.without(_unchangeable(inputs, destination))
+        inputs = inputs.without(_unchangeable(inputs, destination, steps))
         while True:
             run = _Run(inputs, steps, settings, engine)
             run.attempt(destination, paths)
@@ -53,9 +53,11 @@ def run_pipeline(
             inputs = inputs.without(refused)
 
 
-def _unchangeable(inputs: Inputs, destination: Destination) -> dict[TensorFile, str]:
+def _unchangeable(inputs: Inputs, destination: Destination, steps: Sequence[Step]) -> dict[TensorFile, str]:
     """The files of a folder that a write leaves as they are, unless that would leave nothing to change."""
     reasons = {}
+    if not (destination.writes or any(isinstance(step, Changing) for step in steps)):
+        return {}
     for file, located in inputs.files.items():
         if located.named or file.format not in table.FORMATS:
             continue

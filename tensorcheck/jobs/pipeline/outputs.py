@@ -16,6 +16,7 @@ from tensorcheck.formats.discover import discover
 from tensorcheck.jobs.inputs import Inputs
 from tensorcheck.jobs.pipeline.destination import Destination, Places
 from tensorcheck.jobs.pipeline.flow import Flow
+from tensorcheck.storage import opened
 from tensorcheck.storage.staging import Staging
 
 
@@ -61,7 +62,9 @@ class Outputs:
         found = [warning for writer in self.writers.values() for warning in writer.warnings]
         if (folder := self.places.folder) and os.path.isdir(folder):
             replaced = set(map(os.path.normpath, self.places.outputs.values()))
-            stale = [each.relative for each in discover([folder]).files if os.path.normpath(each.path) not in replaced]
+            with opened.recording():  # These are no inputs.
+                held = discover([folder]).files
+            stale = [each.relative for each in held if os.path.normpath(each.path) not in replaced]
             if stale:
                 message = f"it also holds {words.listing(stale)}, which a loader may take instead. They are not deleted"
                 found.append(Finding("leftover", "warning", folder, None, message))

@@ -5,11 +5,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorcheck.core import words
+from tensorcheck.core import locations, words
 from tensorcheck.core.inventory import Fate, Item
 from tensorcheck.formats.discover import discover, inside, natural_key
 
 _LAST = re.compile(r"last|latest|final", re.IGNORECASE)
+_TRAINERS_OWN = re.compile(r"((pytorch_|adapter_)?model(-\d+-of-\d+)?|training_args)$")  # Beside every healthy run.
+_NO_PLACE = "its name gives no place in the run. Name the checkpoints one by one to include it"
 _SHARD = re.compile(r"-\d+-of-\d+")
 
 
@@ -39,18 +41,27 @@ def checkpoints(paths: Sequence[str], exclude_files: Sequence[str]) -> Order:
     held = [each.relative for each in (*found.files, *(second for second, _ in found.repeats)) if each.path != root]
     # A checkpoint folder whose save has only begun holds no tensor file yet, and must not be passed over.
     held += [each.relative for each in found.others if re.match(r"(checkpoint|step)\D*\d+/", each.relative)]
-    children = {inside(root, relative.split("/")[0]) for relative in held}
+    children = {_child(root, relative) for relative in held}
     numbered = {child for child in children if re.search(r"\d", _SHARD.sub("", _name(child)))}
     if not numbered:
         return Order(_in_order(paths), [], [])
     placed = numbered | {child for child in children if _LAST.search(_name(child))}
-    unplaced, folders = sorted(children - placed), tuple(f"{child}/" for child in placed)
-    inventory = [Item(Fate.LEFT_OUT, path, None, "its name gives no place in the run") for path in unplaced]
+    unplaced, folders = sorted(children - placed), tuple(child.rstrip("/") + "/" for child in placed)
+    inventory = [
+        Item(Fate.LEFT_OUT if _TRAINERS_OWN.match(_name(path)) else Fate.NOT_READ, path, None, _NO_PLACE)
+        for path in unplaced
+    ]
     inventory += [
         item for item in found.items if item.fate is Fate.NOT_READ and not f"{item.file}/".startswith(folders)
     ]
     notes = [f"Not checked, as their names give no place in the run: {words.listing(unplaced)}"] if unplaced else []
     return Order(_in_order(list(placed)), inventory, notes)
+
+
+def _child(root: str, relative: str) -> str:
+    """On the web, only a slash at the end says that it is a folder."""
+    name, slash, _ = relative.partition("/")
+    return inside(root, name + slash if locations.is_web(root) else name)
 
 
 def _in_order(paths: Sequence[str]) -> list[list[str]]:

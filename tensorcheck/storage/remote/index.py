@@ -1,5 +1,6 @@
 """Lists a folder on the web, by following its index pages."""
 
+import re
 from collections.abc import Iterator
 from html.parser import HTMLParser
 from urllib.parse import quote, unquote, urljoin, urlsplit
@@ -20,8 +21,8 @@ class _Links(HTMLParser):
             self.found.append(link)
 
 
-def _names_in(folder: Url) -> list[str]:
-    """What its page links to beneath it. Names are quoted as in a URL, and a folder's ends in a slash."""
+def _names_in(folder: Url) -> list[str] | None:
+    """What its page links to beneath it, if it is an index. Names are quoted, and a folder's ends in a slash."""
 
     def fetch() -> tuple[str, bytes]:
         with http.get(folder, {}) as response:
@@ -36,15 +37,19 @@ def _names_in(folder: Url) -> list[str]:
         path = unquote(target.path, errors="surrogateescape")
         if target.netloc == here.netloc and path.startswith(prefix) and ".." not in path.split("/"):
             names.append(quote(path.removeprefix(prefix), errors="surrogateescape"))
-    return [name for name in dict.fromkeys(names) if name.strip("/")]
+    names = [name for name in dict.fromkeys(names) if name.strip("/")]
+    return names if names or re.search(rb"(?i)index of|directory listing|<title>[^<]*/\s*<", page) else None
 
 
 def files_under(root: Url) -> Iterator[str]:
+    """And the subfolders that have no index, which end in a slash."""
     pending, seen = [""], set()
     while pending:
         folder = pending.pop()
         limits.check("the depth of the folders", folder.count("/"), limits.NESTING)
-        for name in (folder + name for name in _names_in(root.child(folder))):
+        if (names := _names_in(root.child(folder))) is None and folder:
+            yield folder
+        for name in (folder + name for name in names or ()):
             if name not in seen:
                 seen.add(name)
                 if name.endswith("/"):
