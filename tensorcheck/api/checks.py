@@ -80,17 +80,19 @@ def _is_small_and_clean(x: Any) -> bool:
     return not measure(x, _NATIVE[x.dtype]).nonfinite
 
 
-def diff(a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None) -> Report:
+def diff(
+    a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None, max_rel_l2: float | None = None
+) -> Report:
     """Compares `a` with the reference `b`, each a path or anything that `scan` takes.
 
     Values pass if |a - b| <= atol + rtol·|b|. With neither given, they must be equal, or one rounding apart
-    if their float types differ.
+    if their float types differ. `max_rel_l2` bounds |a - b| / |b| for each whole tensor, instead or as well.
     """
     from tensorcheck.jobs.diff import job as comparison
     from tensorcheck.jobs.diff.names import Side
 
-    if not all(value is None or 0 <= value < math.inf for value in (rtol, atol)):
-        raise UsageError("rtol and atol must be finite, and 0 or more")
+    if not all(value is None or 0 <= value < math.inf for value in (rtol, atol, max_rel_l2)):
+        raise UsageError("rtol, atol and max_rel_l2 must be finite, and 0 or more")
     engine, sides = Engine(), []
     a, b = (list(side) if isinstance(side, Iterator) else side for side in (a, b))
     left, right = _comparable(a, b), _comparable(b, a)
@@ -102,7 +104,7 @@ def diff(a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None
                 by_name = {leaf.name: leaf.value for leaf in other}
                 aligned = [_aligned(leaf, by_name.get(leaf.name)) for leaf in own]
                 sides.append(Side(label, Inputs.of(memory.read_leaves(aligned))))
-        return public(comparison.diff_sides(sides[0], sides[1], comparison.Settings(rtol, atol), engine))
+        return public(comparison.diff_sides(sides[0], sides[1], comparison.Settings(rtol, atol, max_rel_l2), engine))
 
 
 def _comparable(own: Any, other: Any) -> list[Leaf]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tensorcheck.checks.breach import Breach
+from tensorcheck.checks.oddities import Oddity, holds_measurements
 from tensorcheck.checks.policy import Policy, PolicyRule
 from tensorcheck.core import globs, words
 from tensorcheck.core.entries import TensorEntry, Totals
@@ -30,6 +31,7 @@ class Covered(NamedTuple):
     tensor: Tensor
     entry: TensorEntry
     zero_rows: ZeroRows = ZeroRows()
+    oddity: Oddity | None = None
 
     @property
     def rule(self) -> PolicyRule:
@@ -39,9 +41,11 @@ class Covered(NamedTuple):
         return Breach(self.rule.severity, message, self.file, self.tensor.name)
 
     def forbids(self, what: str) -> bool:
-        """Zero is an ordinary value for a counter or an index, unless the rule names it."""
-        is_measurement = self.tensor.dtype.inexact and self.tensor.role in ("data", "optimizer")
-        return what in self.rule.forbid and (is_measurement or self.tensor.name in self.rule.tensors)
+        """Unless the rule names a tensor, only where zero is no ordinary value."""
+        return what in self.rule.forbid and (holds_measurements(self.tensor) or self.tensor.name in self.rule.tensors)
+
+    def is_odd(self, kind: str) -> bool:
+        return self.oddity is not None and self.oddity.kind == kind
 
     @property
     def may_have_zero_rows(self) -> bool:
@@ -64,7 +68,7 @@ def required(applied: Applied, policy: Policy) -> Iterator[Breach]:
     if not _is_required(applied, policy):
         return
     rule, files = applied.rule, applied.files
-    names = [tensor.name for file in files for tensor in file.tensors]
+    names = [name for file in files for tensor in file.tensors for name in (tensor.name, *tensor.aliases)]
     for pattern in rule.tensors or ["*"]:
         if not any(globs.matches(name, pattern) for name in names):
             message = f"{rule.label} requires it, but there is no such tensor{words.suggestion(pattern, names)}"
@@ -91,13 +95,13 @@ def conditions(covered: Covered, policy: Policy) -> Iterator[Breach]:
 
 
 def dtype(covered: Covered, policy: Policy) -> Iterator[Breach]:
-    found, wanted = covered.tensor.dtype, covered.rule.dtypes
+    found, wanted = covered.tensor.stored.dtype, covered.rule.dtypes
     if wanted and found not in wanted:
         yield covered.breach(f"the dtype is {found}, not {words.listing(list(map(str, wanted)), last='or')}")
 
 
 def shape(covered: Covered, policy: Policy) -> Iterator[Breach]:
-    found, wanted = covered.tensor.shape, covered.rule.shape
+    found, wanted = covered.tensor.stored.shape, covered.rule.shape
     if wanted is None:
         return
     if len(found) != len(wanted) or any(length not in ("*", n) for n, length in zip(found, wanted, strict=True)):
@@ -105,9 +109,20 @@ def shape(covered: Covered, policy: Policy) -> Iterator[Breach]:
 
 
 def all_zero(covered: Covered, policy: Policy) -> Iterator[Breach]:
-    entry = covered.entry
-    if covered.forbids("all-zero") and 0 < entry.zeros == entry.elements - entry.missing - entry.unwritten:
-        yield covered.breach("every value is zero")
+    if covered.is_odd("all-zero") and covered.forbids("all-zero"):
+        yield covered.breach("every stored code is zero" if covered.entry.absmax else "every value is zero")
+
+
+def empty(covered: Covered, policy: Policy) -> Iterator[Breach]:
+    if covered.is_odd("empty") and "empty" in covered.rule.forbid:
+        yield covered.breach(f"it is empty, with the shape {words.shape(covered.tensor.shape)}")
+
+
+def outlier(covered: Covered, policy: Policy) -> Iterator[Breach]:
+    if covered.oddity and covered.is_odd("outlier") and "outlier" in covered.rule.forbid:
+        found, typical = words.number(covered.entry.absmax), covered.oddity.typical
+        beside = f", where a typical tensor of its file reaches {words.number(typical)}" if typical else ""
+        yield covered.breach(f"it reaches a magnitude of {found}{beside}")
 
 
 def zero_rows(covered: Covered, policy: Policy) -> Iterator[Breach]:

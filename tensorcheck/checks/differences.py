@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from tensorcheck.checks.breach import Breach
 from tensorcheck.checks.policy import Policy
 from tensorcheck.core import words
+from tensorcheck.core.dtypes import Array
+from tensorcheck.core.packing import ENCODING_ATTRIBUTES
 from tensorcheck.core.report import Severity
 from tensorcheck.core.selection import Selected
+from tensorcheck.core.tensor import Labels
 
 if TYPE_CHECKING:
     from tensorcheck.numerics.difference import Difference
@@ -26,9 +31,33 @@ class Compared(NamedTuple):
     b: Selected
     other_side: str
     found: "Difference | None"  # None if their shapes differ.
+    max_rel_l2: float | None = None
+
+    @property
+    def is_over_limit(self) -> bool:
+        return bool(self.found and self.max_rel_l2 is not None and not self.found.relative_l2 <= self.max_rel_l2)
+
+    @property
+    def differs(self) -> bool:
+        return bool(self.found and self.found.total) or self.is_over_limit or self.rows_differ
+
+    @property
+    def rows_differ(self) -> bool:
+        return self.a.tensor.row_lengths != self.b.tensor.row_lengths
 
     def breach(self, severity: Severity, message: str) -> Breach:
         return Breach(severity, message, self.a.file.path, self.name)
+
+
+class Labelled(NamedTuple):
+    """What two files say about the same array or group."""
+
+    file: str
+    name: str
+    a: Labels
+    b: Labels
+    other_side: str
+    are_alike: bool  # Whether the files have one format, so that what only one says is a difference too.
 
 
 def extra(lone: Unpaired, policy: Policy) -> Iterator[Breach]:
@@ -45,6 +74,8 @@ def shape(pair: Compared, policy: Policy) -> Iterator[Breach]:
     a, b = pair.a.tensor.shape, pair.b.tensor.shape
     if a != b:
         yield pair.breach("error", f"the shape is {words.shape(a)}, but {words.shape(b)} in {pair.other_side}")
+    elif pair.rows_differ:
+        yield pair.breach("error", f"its rows have other lengths than in {pair.other_side}")
 
 
 def encoding(pair: Compared, policy: Policy) -> Iterator[Breach]:
@@ -70,6 +101,42 @@ def different(pair: Compared, policy: Policy) -> Iterator[Breach]:
     if pair.found and (first := pair.found.gaps.first) is not None:
         total = words.count(pair.found.gaps.total, "value")
         yield pair.breach("error", f"{total} missing on one side only, first at {words.index(first)}")
+
+
+def relative_l2(pair: Compared, policy: Policy) -> Iterator[Breach]:
+    if pair.found and pair.is_over_limit:
+        found, limit = words.number(pair.found.relative_l2, 4), words.number(pair.max_rel_l2, 4)
+        yield pair.breach("error", f"the relative L2 error is {found}, over {limit}")
+
+
+def _shown(value: str | Array | None) -> str:
+    if value is None:
+        return "absent"
+    return f"'{value}'" if isinstance(value, str) else words.first_of(list(map(str, value[:4])), value.size)
+
+
+def _is_same(a: str | Array, b: str | Array) -> bool:
+    """JSON holds a float32 as a double, so numbers are compared in the narrower type."""
+    if isinstance(a, str) or isinstance(b, str):
+        return bool(a == b)
+    if a.dtype.kind == b.dtype.kind == "f":
+        narrower = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+        with np.errstate(over="ignore"):
+            a, b = a.astype(narrower), b.astype(narrower)
+    return np.array_equal(a, b, equal_nan=True)
+
+
+def labels(pair: Labelled, policy: Policy) -> Iterator[Breach]:
+    said: list[tuple[str, str | Array | None, str | Array | None]] = [("its unit", pair.a.units, pair.b.units)]
+    if pair.a.dimensions and pair.b.dimensions:
+        said.append(("the order of its dimensions", ", ".join(pair.a.dimensions), ", ".join(pair.b.dimensions)))
+    for name in sorted({*pair.a.numbers, *pair.b.numbers} - ENCODING_ATTRIBUTES):
+        said.append((f"its attribute {name}", pair.a.numbers.get(name), pair.b.numbers.get(name)))
+    for what, a, b in said:
+        is_one_sided = pair.are_alike and a is not b
+        if is_one_sided if a is None or b is None else not _is_same(a, b):
+            message = f"{what} is {_shown(a)}, but {_shown(b)} in {pair.other_side}"
+            yield Breach("warning", message, pair.file, pair.name or "/")
 
 
 def unwritten(pair: Compared, policy: Policy) -> Iterator[Breach]:

@@ -14,7 +14,7 @@ from tensorcheck.core.tensor import Tensor
 if TYPE_CHECKING:
     from tensorcheck.checks.conditions import Condition
 
-FORBIDDABLE = ("all-zero", "zero-rows")
+FORBIDDABLE = ("all-zero", "zero-rows", "empty", "outlier")
 KINDS = {"nan": ("nan",), "inf": ("+inf", "-inf"), "+inf": ("+inf",), "-inf": ("-inf",)}
 
 
@@ -33,6 +33,9 @@ class PolicyRule(NamedTuple):
     severity: Severity = "error"  # Of this rule's own checks. It never softens a NaN.
     label: str = ""  # How a report names it. Only a labelled rule is reported if it matches nothing.
     in_file: bool = False
+
+    def covers(self, tensor: Tensor) -> bool:
+        return not self.tensors or any(globs.matches_any(name, self.tensors) for name in (tensor.name, *tensor.aliases))
 
     @staticmethod
     def allowing(text: str) -> "PolicyRule":
@@ -65,7 +68,7 @@ class Policy(NamedTuple):
         for each in selected:
             if each.file.path not in covered:
                 covered[each.file.path] = self.covers_file(rule, each.file.path)
-            names = [tensor for tensor in each.names if globs.matches_any(tensor.name, rule.tensors or ["*"])]
+            names = [tensor for tensor in each.names if rule.covers(tensor)]
             if names and covered[each.file.path]:
                 yield each, names[0]
 

@@ -7,7 +7,7 @@ from tensorcheck.checks import changes, demands, differences, runs, values
 from tensorcheck.checks.breach import Breach
 from tensorcheck.checks.changes import BrokenNorm, BrokenRange, CastEffect, Clamped, Flushed, Uncoalesced
 from tensorcheck.checks.demands import Applied, Covered
-from tensorcheck.checks.differences import Compared, Unpaired
+from tensorcheck.checks.differences import Compared, Labelled, Unpaired
 from tensorcheck.checks.policy import Policy
 from tensorcheck.checks.runs import Jump
 from tensorcheck.checks.values import Examined, NonFinite, Strays
@@ -38,7 +38,10 @@ RULES = [
     ),
     Rule("not-checked", "It may hold numbers, and was not read", {Item: _not_checked}),
     Rule("unwritten", "Values were never written", {Examined: values.unwritten, Compared: differences.unwritten}),
-    Rule("only-fill", "Every value is NaN, the declared fill", {Examined: values.only_fill}),
+    Rule("only-fill", "Every value is missing", {Examined: values.only_fill}),
+    Rule("stops-early", "A variable ends before its time axis does", {Examined: values.stops_early}),
+    Rule("default-fill", "A variable holds netCDF's default fill, and declares none", {Examined: values.default_fill}),
+    Rule("zero-scale", "Every scale of an encoded tensor is zero", {Examined: values.zero_scale}),
     Rule("no-data", "A meta tensor, or a file whose tensors are all empty"),
     Rule("python-float", "A Python number in a checkpoint is NaN or Inf"),
     Rule("dangling-link", "An HDF5 link leads nowhere"),
@@ -48,6 +51,8 @@ RULES = [
     Rule("shape", "The shape is not the expected one", {Covered: demands.shape, Compared: differences.shape}),
     Rule("all-zero", "Every value is zero", {Covered: demands.all_zero}),
     Rule("zero-rows", "Some rows hold only zeros", {Covered: demands.zero_rows}),
+    Rule("empty", "A tensor has no values", {Covered: demands.empty}),
+    Rule("outlier", "A tensor's magnitude is absurd beside the rest", {Covered: demands.outlier}),
     Rule("required", "A required tensor is absent", {Applied: demands.required}),
     Rule("unused-rule", "A policy's rule matches no tensor", {Applied: demands.unused}),
     Rule("imaginary", "A cast drops imaginary parts", {CastEffect: changes.imaginary}),
@@ -70,8 +75,10 @@ RULES = [
     Rule("leftover", "The output folder holds older tensor files too"),
     Rule("extra", "A tensor is only in A", {Unpaired: differences.extra}),
     Rule("missing", "A tensor is only in the reference", {Unpaired: differences.missing}),
-    Rule("encoding", "The two sides are packed differently", {Compared: differences.encoding}),
+    Rule("encoding", "Stored values that mean different things are compared", {Compared: differences.encoding}),
     Rule("different", "Values differ by more than the tolerance", {Compared: differences.different}),
+    Rule("relative-l2", "A tensor's relative L2 error is over its limit", {Compared: differences.relative_l2}),
+    Rule("attributes", "Units, dimension names or numeric attributes differ", {Labelled: differences.labels}),
     Rule("jump", "A tensor has outgrown its earlier checkpoints", {Jump: runs.jump}),
     Rule("gradient", "A gradient is wrong, or is not finite"),
     Rule("inconclusive", "A gradient could not be judged, beside one that is wrong"),

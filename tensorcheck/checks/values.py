@@ -1,5 +1,6 @@
 """The rules on NaN, Inf and values that are not there. They hold for every tensor."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from tensorcheck.core import words
 from tensorcheck.core.entries import TensorEntry
 from tensorcheck.core.selection import Selected
 from tensorcheck.core.tensor import Tensor
+from tensorcheck.measure.absences import Absences
 from tensorcheck.measure.locate import mark_nonfinite
 from tensorcheck.numerics.decode import NONFINITE_KINDS
 from tensorcheck.numerics.pattern import Location, Marks
@@ -26,6 +28,13 @@ _WORDINGS: dict[Occasion, str] = {
 }
 
 
+class Cause(NamedTuple):
+    """The scale that gives a quantized tensor its NaN or Inf."""
+
+    scale: str
+    stats: Stats
+
+
 class NonFinite(NamedTuple):
     """Some kinds of NaN and Inf in a tensor, and when they were met."""
 
@@ -33,6 +42,7 @@ class NonFinite(NamedTuple):
     stats: Stats
     kinds: tuple[str, ...]
     location: Location
+    cause: Cause | None = None
     occasion: Occasion = "stored"
     step: str = ""
 
@@ -54,11 +64,12 @@ class Examined(NamedTuple):
     found: NonFinite | None = None
     forbidden: NonFinite | None = None  # The part of `found` that the policy does not allow.
     strays: Strays | None = None
+    absences: Absences = Absences()
 
     @property
     def suspicions(self) -> Sequence[object]:
         """What the rules of this module need to see. For most tensors that is nothing."""
-        if not (self.found or self.each.tensor.gaps):
+        if not (self.found or self.each.tensor.gaps or self.stats.missing or self.tensor.is_scale):
             return ()
         return [part for part in (self.strays, self.forbidden, self) if part]
 
@@ -80,6 +91,11 @@ def nonfinite(bad: NonFinite, policy: Policy) -> Iterator[Breach]:
     total, size = sum(bad.stats.by_kind[kind] for kind in bad.kinds), bad.each.tensor.size
     share = f"({words.percent(total, size)})" if 1 < total < size else ""
     found = " ".join(filter(None, (counted(bad.stats, bad.kinds), share, bad.location.where)))
+    if bad.cause and bad.cause.stats.nonfinite:
+        found += f", because its scale {bad.cause.scale} holds {counted(bad.cause.stats)}"
+    elif bad.cause:
+        low, high = words.number(bad.cause.stats.low), words.number(bad.cause.stats.high)
+        found += f", because its scale {bad.cause.scale} is {low if low == high else f'from {low} to {high}'}"
     yield error(bad.each, _WORDINGS[bad.occasion].format(found=found, step=bad.step))
 
 
@@ -89,8 +105,31 @@ def outside_mask(strays: Strays, policy: Policy) -> Iterator[Breach]:
 
 
 def only_fill(seen: Examined, policy: Policy) -> Iterator[Breach]:
-    if policy.allow_fill and seen.tensor.nan_is_fill and seen.stats.nan and not (seen.stats.finite or seen.forbidden):
+    tensor, stats = seen.tensor, seen.stats
+    if stats.finite or seen.forbidden or (tensor.role == "coordinate" and not tensor.shape):
+        return
+    if stats.missing:
+        yield warning(seen.each, "every value is missing")
+    elif policy.allow_fill and tensor.nan_is_fill and stats.nan:
         yield warning(seen.each, "it holds only NaN, its fill value")
+
+
+def stops_early(seen: Examined, policy: Policy) -> Iterator[Breach]:
+    if empty := seen.absences.last_steps:
+        steps = seen.tensor.shape[0]
+        yield warning(seen.each, f"it stops after {steps - empty:,} of {steps:,} steps: the rest is missing")
+
+
+def default_fill(seen: Examined, policy: Policy) -> Iterator[Breach]:
+    total, first = seen.absences.default_fills
+    if first is not None and total > seen.absences.last_steps * math.prod(seen.tensor.shape[1:]):
+        fill = f"netCDF's default fill {words.number(seen.tensor.stored.default_fill, 6)}, which it does not declare"
+        yield warning(seen.each, f"{words.count(total, 'value')} of {fill}, first at {words.index(first)}")
+
+
+def zero_scale(seen: Examined, policy: Policy) -> Iterator[Breach]:
+    if seen.tensor.is_scale and 0 < seen.stats.zeros == seen.tensor.size:
+        yield warning(seen.each, "every scale is zero")
 
 
 def unwritten(seen: Examined, policy: Policy) -> Iterator[Breach]:

@@ -18,6 +18,7 @@ _DTYPES = options.Parsed("DTYPE[,DTYPE...]", lambda text: list(dict.fromkeys(map
 @click.option(
     "--to", "targets", type=_DTYPES, required=True, help="Such as fp16, bf16 or e4m3. A dry run takes several."
 )
+@click.option("--decode", is_flag=True, help="Dequantize first, and drop the scales.")
 @pipeline.overflow
 @pipeline.pipeline_command
 def command(writes: bool, targets: list[DType], overflow: Overflow) -> list[Step]:
@@ -27,6 +28,7 @@ def command(writes: bool, targets: list[DType], overflow: Overflow) -> list[Step
     Examples:
       tensorcheck cast model/ --to fp16,bf16,e4m3,e5m2
       tensorcheck cast model/ --to fp16 -o model-fp16/
+      tensorcheck cast model-int4/ --decode --to bf16 -o model-bf16/
     """
     if writes and len(targets) > 1:
         raise click.UsageError("a write takes one dtype. Leave out -o and --in-place to compare several")

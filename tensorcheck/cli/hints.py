@@ -1,13 +1,19 @@
 """What to do about a finding, in the command line's words."""
 
+import math
 import shlex
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorcheck.checks.changes import CastEffect
 from tensorcheck.checks.differences import Compared
 from tensorcheck.checks.values import Examined, NonFinite
 from tensorcheck.core.report import Finding, Report
+
+if TYPE_CHECKING:
+    from tensorcheck.numerics.difference import Difference
+
+_ABSURD_SHARE = 0.5
 
 
 def with_hints(report: Report[Any]) -> Report[Any]:
@@ -21,7 +27,7 @@ def _hint(finding: Finding) -> str:
             return "Find the cause, or leave the tensor out with --exclude"
         case "nonfinite", NonFinite(each=each, kinds=kinds) if each.tensor.nan_is_fill and "nan" in kinds:
             return "NaN is its declared fill value: if these are gaps and not a blow-up, pass --allow-fill"
-        case "nonfinite", NonFinite(kinds=("-inf",)):
+        case "nonfinite", NonFinite(kinds=("-inf",), cause=None):
             return f"If it is a mask, pass --allow {shlex.quote(name + ':-inf')}"
         case "unwritten", Examined() as seen if seen.unwritten_as and finding.severity == "error":
             return "If that is meant, pass --allow-fill"
@@ -31,9 +37,22 @@ def _hint(finding: Finding) -> str:
             return f"Pass --overflow saturate or --exclude {shlex.quote(name)}"
         case "imaginary", CastEffect(overflow="error" | "saturate"):
             return "--overflow raw allows that"
-        case "different", Compared(found=found) if found:
-            from tensorcheck.jobs.diff.results import Enough
-
-            flags = [f"--{flag} {value:g}" for flag, value in Enough.for_(found)._asdict().items() if value]
-            return f"{' or '.join(flags)} would pass" if flags else ""
+        case "different", Compared(found=found) as pair if found:
+            return _tolerances(pair, found)
     return ""
+
+
+def _tolerances(pair: Compared, found: "Difference") -> str:
+    """None that would let almost anything pass."""
+    from tensorcheck.jobs.diff.results import Enough, rounded_up
+
+    atol, rtol = Enough.for_(found)
+    typical = float(found.reference.value) / math.sqrt(pair.b.tensor.size)
+    flags = []
+    if atol and (atol < typical or not typical) and not (pair.a.tensor.is_quantized or pair.b.tensor.is_quantized):
+        flags.append(f"--atol {atol:g}")
+    if rtol and rtol < _ABSURD_SHARE:
+        flags.append(f"--rtol {rtol:g}")
+    if atol and len(flags) < 2 and found.relative_l2 < _ABSURD_SHARE:
+        flags.append(f"--max-rel-l2 {rounded_up(found.relative_l2):g}")
+    return f"{' or '.join(flags)} would pass" if flags else ""

@@ -128,6 +128,7 @@ engine = setting(
     click.option("--scheduler", metavar="tcp://HOST:8786", help="Read and compute on this Dask cluster."),
 )
 
+as_stored = click.option("--as-stored", is_flag=True, help="Do not decode quantized or packed values.")
 force = click.option("--force", is_flag=True, help="Replace an output that exists.")
 allow = click.option(
     "--allow",

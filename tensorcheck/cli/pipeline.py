@@ -89,10 +89,13 @@ def pipeline_command(steps_of: options.Command) -> options.Command:
         engine: Engine,
         message: str,
         check_each: bool = False,
+        decode: bool = False,
         **own: Any,
     ) -> Report[Pipelined]:
         name, steps = click.get_current_context().command.name or "", steps_of(writes=destination.writes, **own)
-        settings = settings._replace(check_each=check_each, numbered=name == "run", writes=destination.writes)
+        settings = settings._replace(
+            check_each=check_each, numbered=name == "run", writes=destination.writes, decodes=decode
+        )
         report = run_pipeline(name, list(paths), steps, selection, destination, settings, engine)
         unwritten = destination.writes and not report.body.written
         return replace(report, findings=[_reworded(each, message, unwritten=unwritten) for each in report.findings])

@@ -49,7 +49,9 @@ def _policy(
         "--assert", "conditions", type=options.CONDITION, multiple=True, help="Fail unless it holds for every tensor."
     ),
     click.option("--max-global-norm", type=options.TOLERANCE, help="Fail if the global norm is larger."),
-    click.option("--forbid", type=click.Choice(FORBIDDABLE), multiple=True, help="Fail on zeros in float tensors."),
+    click.option(
+        "--forbid", type=click.Choice(FORBIDDABLE), multiple=True, help="Fail on tensors that are finite but broken."
+    ),
     options.allow,
     options.allow_fill,
     click.option(
@@ -62,9 +64,12 @@ def _policy(
 )
 @click.option("--detail", is_flag=True, help="Draw each tensor's magnitudes against the float16 and fp8 ranges.")
 @click.option("--sort", type=click.Choice(list(SORT_KEYS)), metavar="KEY", help=f"One of {', '.join(SORT_KEYS)}.")
+@options.as_stored
 @options.selection
 @options.engine
-def command(paths: tuple[str, ...], policy: Policy, detail: bool, selection: Selection, engine: Engine) -> Report[Scan]:
+def command(
+    paths: tuple[str, ...], policy: Policy, detail: bool, as_stored: bool, selection: Selection, engine: Engine
+) -> Report[Scan]:
     """Find NaN and Inf in files, folders and shard indexes, and report each tensor's statistics.
 
     \b
@@ -80,6 +85,6 @@ def command(paths: tuple[str, ...], policy: Policy, detail: bool, selection: Sel
         selection.include or policy.include,
         selection.exclude or policy.exclude,
         selection.exclude_files or policy.exclude_files,
-        selection.read._replace(assume_dtype=selection.read.assume_dtype or policy.assume_dtype),
+        selection.read._replace(assume_dtype=selection.read.assume_dtype or policy.assume_dtype, as_stored=as_stored),
     )
     return scan_paths(paths or policy.paths, selection, policy, engine, detail=detail)

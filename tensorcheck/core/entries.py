@@ -16,8 +16,14 @@ class Bin(NamedTuple):
     count_: int
 
 
+class Decoding(NamedTuple):
+    name: str
+    shape: list[int]
+    encoding: str
+
+
 class TensorEntry(NamedTuple):
-    """Its fields are also the names that conditions use."""
+    """Its fields are also the names that conditions use. Name, dtype and shape are as stored, and the rest decoded."""
 
     name: str
     role: Role
@@ -41,6 +47,7 @@ class TensorEntry(NamedTuple):
     stored_as: str | None = None
     encoding: str | None = None
     histogram: Sequence[Bin] | None = None
+    decoded: Decoding | None = None
     same_as: str | None = None
     allowed: str | None = None
     left_alone: str | None = None

@@ -22,7 +22,9 @@ class Selected:
     def is_clipped(self) -> bool:
         """Whether a clip would change it, so that it is part of the global norm."""
         tensor = self.tensor
-        return tensor.dtype.inexact and (tensor.role == "data" or (self.opted_in and tensor.role != "index"))
+        return tensor.dtype.inexact and (
+            tensor.role == "data" or (self.opted_in and tensor.role not in ("index", "encoding"))
+        )
 
 
 class Selection(NamedTuple):
@@ -34,6 +36,12 @@ class Selection(NamedTuple):
     def selects(self, name: str) -> bool:
         wanted = not self.include or globs.matches_any(name, self.include)
         return wanted and not (self.exclude and globs.matches_any(name, self.exclude))
+
+    def takes(self, tensor: Tensor) -> bool:
+        if not tensor.aliases:
+            return self.selects(tensor.name)
+        names = (tensor.name, *tensor.aliases)
+        return any(map(self.selects, names)) and not any(globs.matches_any(name, self.exclude) for name in names)
 
     def may_reach(self, name: str) -> bool:
         """Whether an unreadable member, which may be a whole group, could hold a selected tensor."""
@@ -48,7 +56,7 @@ class Selection(NamedTuple):
         for names in groups.values():
             opted_in = len(groups) == 1
             if self.include or self.exclude:
-                names = [tensor for tensor in names if self.selects(tensor.name)]
+                names = [tensor for tensor in names if self.takes(tensor)]
                 opted_in = opted_in or any(tensor.name in self.include for tensor in names)
             if names:
                 yield Selected(file, names[0], names, opted_in)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -11,10 +11,11 @@ from tensorcheck.core.boxes import Shape
 from tensorcheck.core.checksums import Checksum
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.inventory import Fate, Item, failed
+from tensorcheck.core.packing import Packing
 from tensorcheck.core.report import Finding
 from tensorcheck.core.source import Source, Store
 
-Role = Literal["data", "optimizer", "counter", "index", "coordinate"]
+Role = Literal["data", "optimizer", "counter", "index", "coordinate", "encoding"]
 
 
 class Gaps(NamedTuple):
@@ -31,6 +32,25 @@ class Gaps(NamedTuple):
         return not (self.are_values or self.may_be_values)
 
 
+class Encoded(NamedTuple):
+    """How a tensor's values come from stored ones."""
+
+    stored: "Tensor"
+    name: str  # That of the values, where the codes have another.
+    label: str
+    parts: frozenset[str] = frozenset()  # The names of the stored tensors that it is made with.
+    scales: Sequence["Tensor"] = ()  # Those of them that multiply it, as the numbers that they stand for.
+    packing: Packing | None = None  # For CF data, which can be packed again. All else is quantized.
+
+
+class Labels(NamedTuple):
+    """What a file says about an array or a group, for a diff."""
+
+    units: str | None = None
+    dimensions: tuple[str, ...] = ()
+    numbers: Mapping[str, Array] = {}
+
+
 @dataclass(slots=True, eq=False)
 class Tensor:
     name: str
@@ -45,6 +65,15 @@ class Tensor:
     encoding: str | None = None  # What else gives the stored values their meaning, in words.
     may_repeat: bool = False  # Whether it is sparse, and values at one index may add up.
     origin: Any = None  # What the format's writer needs to know.
+    encoded: Encoded | None = None
+    is_scale: bool = False
+    is_opaque: bool = False  # Whether it looks quantized, in a way that is not understood.
+    attributes: Mapping[str, Any] | None = None  # Those that the CF conventions give a meaning.
+    dimensions: tuple[str, ...] = ()  # Their paths.
+    has_time: bool = False  # Whether the first axis is time, or grows.
+    default_fill: Any = None  # The stored value that is missing although the file does not say so.
+    row_lengths: int | None = None  # A digest of them, where they vary.
+    aliases: tuple[str, ...] = ()  # Further names by which a glob finds it.
     shape: Shape = field(init=False)
     size: int = field(init=False)
     nbytes: int = field(init=False)
@@ -53,6 +82,22 @@ class Tensor:
         self.shape = self.source.shape
         self.size = math.prod(self.shape)
         self.nbytes = self.dtype.bytes_for(self.size)
+
+    @property
+    def stored(self) -> "Tensor":
+        return self.encoded.stored if self.encoded else self
+
+    @property
+    def decoded_name(self) -> str:
+        return self.encoded.name if self.encoded else self.name
+
+    @property
+    def packing(self) -> Packing | None:
+        return self.encoded.packing if self.encoded else None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.encoded is not None and self.encoded.packing is None
 
 
 class Part(Protocol):
@@ -77,6 +122,11 @@ class TensorFile:
     # By the prefix of an optimizer's names: each of its groups' parameter numbers, with their names if it saved them.
     optimizers: dict[str, list[dict[int, str | None]]] = field(default_factory=dict)
     origin: Any = None  # What the format's writer needs to know.
+    is_netcdf: bool = False
+    subclasses: dict[str, str] = field(default_factory=dict)  # The class of each tensor that wraps others, by its name.
+    ties: dict[str, str] = field(default_factory=dict)  # Names that were not saved, with the name that stands for each.
+    labels: Callable[[], Mapping[str, Labels]] = dict  # By name, and read only when asked for.
+    is_outdated: bool = False  # Whether its tensors are no longer those that are stored.
 
     @property
     def stem(self) -> str:
@@ -109,3 +159,4 @@ class TensorFile:
 class ReadOptions(NamedTuple):
     assume_dtype: DType | None = None  # For raw bytes whose type the file has lost.
     follow_external: bool = False  # Whether references may leave the file's folder tree.
+    as_stored: bool = False  # Whether decoding is off.

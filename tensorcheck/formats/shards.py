@@ -40,6 +40,11 @@ def is_leftover_index(path: str, paths: Collection[str]) -> bool:
     return not has_shards and any(other.endswith(".safetensors") for other in beside)
 
 
+def series_of(path: str) -> str:
+    """Equal for the shards of one model."""
+    return re.sub(r"-\d+(-of-\d+\.\w+)$", r"\1", path)
+
+
 def gaps_in_numbering(shards: Collection[str], known: Collection[str]) -> Iterator[list[str]]:
     """For each series, the paths that are not among `known`. This shows a missing shard even without an index."""
     matches = filter(None, map(_NUMBERED.match, shards))

@@ -1,19 +1,22 @@
 """Gathers, for measured tensors, all that the rules will ask. Only tensors that look bad are read again."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from tensorcheck.checks.demands import Applied, Covered
+from tensorcheck.checks.oddities import Oddity
 from tensorcheck.checks.policy import Policy, PolicyRule
-from tensorcheck.checks.values import Examined, NonFinite, Strays, counted
+from tensorcheck.checks.values import Cause, Examined, NonFinite, Strays, counted
 from tensorcheck.core import boxes
 from tensorcheck.core.selection import Selected
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.core.wide import Number
 from tensorcheck.jobs.listing import entry_of
+from tensorcheck.measure.absences import Absences, absences, may_have_absences
 from tensorcheck.measure.engine import Engine, Failure
-from tensorcheck.measure.locate import locate_nonfinite
+from tensorcheck.measure.locate import locate_nonfinite, stats_of
 from tensorcheck.measure.probes import Measured
 from tensorcheck.measure.structure import stray_nans
 from tensorcheck.numerics.pattern import Location, Marks
@@ -40,16 +43,25 @@ class _Answer(NamedTuple):
     forbidden: tuple[str, ...]
     forbidden_at: Location
     strays: Marks
+    cause: Cause | None
 
 
 def examine(subjects: Sequence[Subject], policy: Policy, engine: Engine) -> dict[Selected, Examined | Failure]:
-    inquiries = {}
+    inquiries, searches = {}, {}
     for each, tensor, measured in subjects:
-        if measured.stats.nonfinite:
+        stats = measured.stats
+        if stats.nonfinite:
             names = each.names if tensor is each.tensor else [tensor]
-            inquiries[each] = _Inquiry(names, measured, policy.allowed(each), policy.has_fixed_mask(each))
-    answers = dict(zip(inquiries, engine.attempt(partial(_look, each) for each in inquiries.values()), strict=True))
-    return {subject.each: _examined(subject, answers.get(subject.each)) for subject in subjects}
+            inquiry = _Inquiry(names, measured, policy.allowed(each), policy.has_fixed_mask(each))
+            inquiries[each] = partial(_look, inquiry)
+        if (stats.missing or stats.nan) and may_have_absences(tensor, stats):
+            searches[each] = partial(absences, tensor, stats)
+    answers = dict(zip(inquiries, engine.attempt(inquiries.values()), strict=True))
+    examined = {subject.each: _examined(subject, answers.get(subject.each)) for subject in subjects}
+    for each, found in zip(searches, engine.attempt(searches.values()), strict=True):
+        if isinstance(seen := examined[each], Examined):
+            examined[each] = seen._replace(absences=found) if isinstance(found, Absences) else found
+    return examined
 
 
 def _look(inquiry: _Inquiry) -> _Answer:
@@ -66,7 +78,19 @@ def _look(inquiry: _Inquiry) -> _Answer:
                 allowed |= {"nan"}
     forbidden = stats.kinds(without=allowed | {"nan"} if strays.total else allowed)
     location = locations[0] if forbidden in ((), stats.kinds()) else locate_nonfinite(tensor, measured, forbidden)
-    return _Answer(locations, allowed, forbidden, location, strays)
+    return _Answer(locations, allowed, forbidden, location, strays, _cause(tensor))
+
+
+def _cause(tensor: Tensor) -> Cause | None:
+    """A scale that is not finite. Or else, if the codes are, a scale that divides by zero or the largest one."""
+    if not tensor.encoded or not tensor.encoded.scales:
+        return None
+    causes = [Cause(scale.name, stats_of(scale)) for scale in tensor.encoded.scales]
+    if broken := [cause for cause in causes if cause.stats.nonfinite]:
+        return broken[0]
+    if tensor.stored.dtype.bits == 8 and stats_of(tensor.stored).nonfinite:
+        return None
+    return max(causes, key=lambda cause: cause.stats.absmax or math.inf)
 
 
 def _examined(subject: Subject, answer: _Answer | Failure | None) -> Examined | Failure:
@@ -75,7 +99,7 @@ def _examined(subject: Subject, answer: _Answer | Failure | None) -> Examined | 
     each, tensor, measured = subject
     stats, entries = measured.stats, [entry_of(tensor, measured)]
     for other in each.names[1:]:
-        entries.append(entries[0]._replace(name=other.name, shape=list(other.shape), same_as=tensor.name))
+        entries.append(entries[0]._replace(name=other.name, shape=list(other.stored.shape), same_as=tensor.name))
     if answer is None:
         return Examined(each, tensor, stats, entries)
     for position, entry in enumerate(entries):
@@ -87,8 +111,10 @@ def _examined(subject: Subject, answer: _Answer | Failure | None) -> Examined | 
         tensor,
         stats,
         entries,
-        found=NonFinite(each, stats, stats.kinds(), answer.locations[0]),
-        forbidden=NonFinite(each, stats, answer.forbidden, answer.forbidden_at) if answer.forbidden else None,
+        found=NonFinite(each, stats, stats.kinds(), answer.locations[0], answer.cause),
+        forbidden=NonFinite(each, stats, answer.forbidden, answer.forbidden_at, answer.cause)
+        if answer.forbidden
+        else None,
         strays=Strays(each, answer.strays) if answer.strays.total else None,
     )
 
@@ -99,6 +125,7 @@ def apply_rule(
     files: Iterable[TensorFile],
     examined: Mapping[Selected, Examined],
     global_norm: Number,
+    oddities: Mapping[Selected, Oddity],
     context: str = "",
 ) -> Iterator[Applied | Covered]:
     """The rule as a whole, and then with each tensor that it covers."""
@@ -107,4 +134,5 @@ def apply_rule(
     applied = Applied(rule, covered_files, len(matched), global_norm, context)
     yield applied
     for each, tensor in matched:
-        yield Covered(applied, each.file.path, tensor, examined[each].entries[each.names.index(tensor)])
+        entry = examined[each].entries[each.names.index(tensor)]
+        yield Covered(applied, each.file.path, tensor, entry, oddity=oddities.get(each))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tensorcheck import encodings
 from tensorcheck.core import globs, words
 from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.inventory import Fate, Item, failed, having
@@ -12,6 +13,7 @@ from tensorcheck.core.locations import Url
 from tensorcheck.core.report import Finding
 from tensorcheck.core.selection import Selected, Selection
 from tensorcheck.core.tensor import Tensor, TensorFile
+from tensorcheck.formats import shards
 from tensorcheck.formats.discover import Found, Located, Search
 from tensorcheck.formats.table import open_file
 from tensorcheck.measure.engine import REMOTE_THREADS, Engine, map_on_threads
@@ -40,6 +42,10 @@ class Inputs(NamedTuple):
     @property
     def names(self) -> list[str]:
         return [tensor.name for file in self.files for tensor in file.tensors]
+
+    @property
+    def spellings(self) -> list[str]:
+        return [name for file in self.files for tensor in file.tensors for name in (tensor.name, *tensor.aliases)]
 
     @property
     def findings(self) -> list[Finding]:
@@ -75,7 +81,7 @@ class Inputs(NamedTuple):
                     items.append(failed(file.path, tensor.name, failures[tensor]))
                 elif tensor in done:
                     items.append(Item(Fate.CHECKED, file.path, tensor.name))
-                elif not self.selection.selects(tensor.name):
+                elif not self.selection.takes(tensor):
                     items.append(Item(Fate.LEFT_OUT, file.path, tensor.name, "not selected"))
                 else:
                     items.append(
@@ -92,7 +98,7 @@ class Inputs(NamedTuple):
         """Why the request makes no sense, unless that may be only because something cannot be read."""
         if having(Fate.FAILED, self.others()):
             return []
-        if self.selection.include and (unmatched := unmatched_includes(self.selection, self.names)):
+        if self.selection.include and (unmatched := unmatched_includes(self.selection, self.spellings)):
             return unmatched
         if selected:
             return []
@@ -136,7 +142,18 @@ def open_paths(paths: Sequence[str], selection: Selection, engine: Engine) -> In
     search.finish()
     search.claim_parts(part.path for file in files for part in file.parts)
     _hold_to_indexes(files, found)
+    for model in _models(files, found):
+        encodings.decode(model, as_stored=selection.read.as_stored)
     return Inputs(files, selection, found)
+
+
+def _models(files: Iterable[TensorFile], found: Found) -> Iterable[list[TensorFile]]:
+    """The shards of one model are decoded together, and any other file on its own."""
+    indexes = {os.path.normpath(path): index.located.path for index in found.indexes for path in index.shards}
+    models: dict[str, list[TensorFile]] = {}
+    for file in files:
+        models.setdefault(indexes.get(os.path.normpath(file.path)) or shards.series_of(file.path), []).append(file)
+    return models.values()
 
 
 def _hold_to_indexes(files: Iterable[TensorFile], found: Found) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from tensorcheck.checks.values import Examined
-from tensorcheck.core.entries import Bin, FileEntry, Skipped, TensorEntry, Totals
+from tensorcheck.core.entries import Bin, Decoding, FileEntry, Skipped, TensorEntry, Totals
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.core.wide import Norm
 from tensorcheck.measure.probes import Measured
@@ -13,11 +13,14 @@ def entry_of(tensor: Tensor, measured: Measured) -> TensorEntry:
     stats, _, counts = measured
     unwritten = tensor.gaps.size if tensor.gaps and not tensor.gaps.are_values else 0
     histogram = None if counts is None else [Bin(*pair) for pair in sorted(counts.items())]
+    stored, decoded = tensor, None
+    if encoded := tensor.encoded:
+        stored, decoded = encoded.stored, Decoding(encoded.name, list(tensor.shape), encoded.label)
     # By position, as keywords would add a twentieth to a scan of many small tensors.
     return TensorEntry(
-        tensor.name, tensor.role, tensor.dtype.name, list(tensor.shape), tensor.size,
+        tensor.name, tensor.role, stored.dtype.name, list(stored.shape), tensor.size,
         stats.nan, stats.posinf, stats.neginf, stats.missing, unwritten, stats.zeros, stats.subnormal,
-        *stats.summary(), None, tensor.stored_as, tensor.encoding, histogram,
+        *stats.summary(), None, tensor.stored_as, tensor.encoding, histogram, decoded,
     )  # fmt: skip
 
 
@@ -31,8 +34,8 @@ def totals(examined: Collection[Examined]) -> Totals:
         neginf += stats.neginf
         missing += stats.missing
         unwritten += entries[0].unwritten
-        nbytes += tensor.nbytes
-        if each.tensor.dtype.inexact:
+        nbytes += tensor.stored.nbytes
+        if each.tensor.dtype.inexact and tensor.role != "encoding":
             floats.append(stats)
             if each.is_clipped:
                 clipped.append(stats)

@@ -1,9 +1,10 @@
 """Measures every selected tensor, and judges it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from tensorcheck.checks import oddities
 from tensorcheck.checks.demands import Covered
 from tensorcheck.checks.policy import Policy
 from tensorcheck.checks.table import conclude, judge
@@ -49,8 +50,9 @@ def scan(inputs: Inputs, policy: Policy, engine: Engine, *, detail: bool = False
 
     results: list[object] = [part for seen in examined.values() for part in seen.suspicions]
     results.append(totals)
+    odd = _oddities(examined.values(), engine)
     for rule in policy.rules:
-        results += apply_rule(rule, policy, inputs.files, examined, totals.global_norm)
+        results += apply_rule(rule, policy, inputs.files, examined, totals.global_norm, odd)
     sparse = {at: each for at, each in enumerate(results) if isinstance(each, Covered) and each.may_have_zero_rows}
     rows = engine.attempt(partial(zero_rows, covered.tensor) for covered in sparse.values())
     for (at, covered), found in zip(sparse.items(), rows, strict=True):
@@ -63,4 +65,16 @@ def scan(inputs: Inputs, policy: Policy, engine: Engine, *, detail: bool = False
     inventory += inputs.audit(engine, inventory)
     body = Scan(policy.source, totals, listing.file_entries(inputs.files, examined.values()))
     notes = inputs.notes + unselected_note(inputs.names, sum(len(each.names) for each in selected))
+    notes += oddities.notes_on(odd)
     return Scanned(conclude("scan", body, inventory, inputs.findings + judge(results, policy), notes, policy), examined)
+
+
+def _oddities(examined: Collection[Examined], engine: Engine) -> dict[Selected, oddities.Oddity]:
+    suspects = [seen for seen in examined if oddities.may_have_zero_codes(seen)]
+    codes = zip(suspects, survey([seen.tensor.stored for seen in suspects], engine), strict=True)
+    zeroed = {
+        seen.each
+        for seen, found in codes
+        if isinstance(found, Measured) and found.stats.zeros == seen.tensor.stored.size
+    }
+    return oddities.oddities(examined, zeroed)

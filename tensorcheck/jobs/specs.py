@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorcheck import encodings
 from tensorcheck.checks.policy import Policy
 from tensorcheck.core import locations, syntax, words
 from tensorcheck.core.dtypes import FLOAT64, Array, DType, from_numpy
@@ -92,6 +93,7 @@ def _from_file(spec: str, options: ReadOptions) -> Array:
     path, name = locations.location(spec[:cut]), spec[cut + 1 :]
     with open_handles():
         file = open_file(path, options, folder_format(os.listdir(path)) if os.path.isdir(path) else None)
+        encodings.decode([file], as_stored=options.as_stored)
         tensors = {tensor.name: tensor for tensor in file.tensors}
         for problem in file.problems:
             if problem.tensor is None or not name or problem.tensor == name:

@@ -15,6 +15,7 @@ from tensorcheck.measure.engine import read_block
 from tensorcheck.measure.probes import Measured
 from tensorcheck.numerics.decode import decode, nonfinite
 from tensorcheck.numerics.pattern import Location, Pattern
+from tensorcheck.numerics.stats import Stats, measure
 from tensorcheck.storage.stores import CHANGED
 
 
@@ -45,6 +46,13 @@ def locate_nonfinite(tensor: Tensor, measured: Measured, kinds: Collection[str])
     if pattern.first is None:
         raise ReadError(CHANGED)
     return pattern.location()
+
+
+def stats_of(tensor: Tensor) -> Stats:
+    stats, fetcher = Stats(), Fetcher()
+    for box in tensor.source.blocks():
+        stats = stats.merge(measure(read_block(tensor.source, box, fetcher), tensor.dtype, tensor.missing))
+    return stats
 
 
 def locate_above(tensor: Tensor, limit: float) -> str:

@@ -1,6 +1,7 @@
 """How the values of two tensors differ."""
 
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import Array, DType, from_numpy
 from tensorcheck.core.wide import Norm
 from tensorcheck.numerics import kernels, twin
-from tensorcheck.numerics.decode import decode, flat, is_missing, to_json
+from tensorcheck.numerics.decode import decode, flat, is_missing, nonfinite, to_json
 from tensorcheck.numerics.pattern import Marks, index_in
 from tensorcheck.numerics.stats import measure
 
@@ -43,12 +44,25 @@ class Worst(NamedTuple):
 class Difference(NamedTuple):
     over: Marks = Marks()  # Finite on both sides, and too far apart.
     unmatched: Marks = Marks()  # NaN or Inf on one side, and something else on the other.
-    shared: int = 0  # The same NaN or Inf on both sides.
+    shared: int = 0  # The same NaN or Inf on both sides, of a kind that is not allowed.
     absolute: Worst = Worst()
     relative: Worst = Worst()
     error: Norm = Norm()
     reference: Norm = Norm()
+    own: Norm = Norm()
     gaps: Marks = Marks()  # Missing on one side only.
+
+    @property
+    def relative_l2(self) -> float:
+        return self.error.relative_to(self.reference)
+
+    @property
+    def cosine(self) -> float | None:
+        """By the law of cosines. None if a side is all zero."""
+        ratio, error = self.own.relative_to(self.reference), self.relative_l2
+        if not (0 < ratio < math.inf and error < math.inf):
+            return None
+        return min(max(1 - (error - abs(ratio - 1)) * ((error + abs(ratio - 1)) / ratio) / 2, -1.0), 1.0)
 
     @property
     def total(self) -> int:
@@ -63,30 +77,43 @@ def difference_around_gaps(
     types: tuple[DType, DType],
     missing: tuple[Array | None, Array | None],
     tolerance: Tolerance,
+    allowed: Collection[str],
     pair: tuple[Array, Array],
     box: Box,
 ) -> Difference:
-    """A missing value equals another, and nothing else."""
+    """A missing value equals another, or the NaN that readers give for it, and nothing else."""
     in_a, in_b = (
         np.zeros(block.shape, bool) if fill is None else is_missing(block, fill)
         for block, fill in zip(pair, missing, strict=True)
     )
+    nan_a, nan_b = (
+        np.isnan(decode(block, dtype)).reshape(block.shape) for block, dtype in zip(pair, types, strict=True)
+    )
+    undeclared = 0 if "nan" in allowed else int(((nan_a & in_b & ~in_a) | (nan_b & in_a & ~in_b)).sum())
+    in_a, in_b = in_a | (nan_a & in_b), in_b | (nan_b & in_a)
     a, b = (np.where(in_a | in_b, block.dtype.type(0), block) for block in pair)
-    return difference(types, tolerance, (a, b), box)._replace(gaps=Marks.of(in_a != in_b, box))
+    found = difference(types, tolerance, allowed, (a, b), box)
+    return found._replace(gaps=Marks.of(in_a != in_b, box), shared=found.shared + undeclared)
 
 
 @np.errstate(all="ignore")
-def difference(types: tuple[DType, DType], tolerance: Tolerance, pair: tuple[Array, Array], box: Box) -> Difference:
+def difference(
+    types: tuple[DType, DType], tolerance: Tolerance, allowed: Collection[str], pair: tuple[Array, Array], box: Box
+) -> Difference:
     blocks = flat(pair[0]), flat(pair[1])
     reference = measure(blocks[1], types[1])
     if types[0] is types[1] and _same_bytes(*blocks):
-        return Difference(shared=reference.nonfinite, reference=reference.norm)
+        shared = sum(reference.by_kind[kind] for kind in reference.kinds(without=allowed))
+        return Difference(shared=shared, reference=reference.norm, own=reference.norm)
+    own = measure(blocks[0], types[0])
     a, b = map(decode, blocks, types)
     unmatched, shared = Marks(), 0
-    if reference.nonfinite or measure(blocks[0], types[0]).nonfinite:
+    if reference.nonfinite or own.nonfinite:
         bad = ~(np.isfinite(a) & np.isfinite(b))
         same = bad & ((a == b) | (np.isnan(a) & np.isnan(b)))
         unmatched, shared = Marks.of((bad & ~same).reshape(pair[0].shape), box), int(same.sum())
+        if allowed:
+            shared -= int((same & nonfinite(a, allowed)).sum())
         a, b = (np.where(bad, each.dtype.type(0), each) for each in (a, b))
     single = a.dtype == b.dtype == np.float32
     over, first, *worst, squares = (kernels.active if single else twin).compare(a, b, tolerance)
@@ -105,7 +132,14 @@ def difference(types: tuple[DType, DType], tolerance: Tolerance, pair: tuple[Arr
 
     marks = Marks(over, index_in(box, first) if over else None)
     return Difference(
-        marks, unmatched, shared, at(worst[0], relative=False), at(worst[1], relative=True), error, reference.norm
+        marks,
+        unmatched,
+        shared,
+        at(worst[0], relative=False),
+        at(worst[1], relative=True),
+        error,
+        reference.norm,
+        own.norm,
     )
 
 

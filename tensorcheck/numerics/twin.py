@@ -104,6 +104,17 @@ def scale(values: Array, out: Array, factor: float) -> None:
     np.multiply(values, factor, out=out, dtype=np.float64, casting="same_kind")
 
 
+@np.errstate(all="ignore")
+def dequantize(codes: Array, out: Array, table: Array, scales: Array, zeros: Array, width: int, group: int) -> None:
+    """Each byte stands for its row of the table. Rows of `width` values then become (value - zero) * scale, with one
+    of each for every `group` values. `zeros` may be empty, and values past the last group are left as they are."""
+    rows = out.reshape(-1, width)
+    rows[...] = table[codes.reshape(-1)].reshape(rows.shape)
+    for factors, apply in ((zeros, np.subtract), (scales, np.multiply)):
+        spread = np.repeat(factors.reshape(len(rows), -1), group, axis=1)[:, :width]
+        apply(rows[:, : spread.shape[1]], spread, out=rows[:, : spread.shape[1]])
+
+
 def unshuffle(planes: Array, out: Array, size: int) -> None:
     """Undoes HDF5's shuffle filter, on bytes."""
     for byte, plane in enumerate(planes.reshape(size, -1)):

@@ -1,10 +1,13 @@
 """A report's errors and findings as one list, which every output but JSON shows."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tensorcheck.core.inventory import Item
 from tensorcheck.core.report import Finding, Report
+
+_LEAST_FAMILY = 4
 
 
 class Complaint(NamedTuple):
@@ -25,3 +28,25 @@ def of_findings(findings: Iterable[Finding]) -> list[Complaint]:
 
 def of_report(report: Report[Any]) -> list[Complaint]:
     return of_errors(report.errors) + of_findings(report.findings)
+
+
+def grouped(complaints: Sequence[Complaint]) -> list[Complaint]:
+    """Those of one rule, on tensors whose names differ only in numbers, become one."""
+    families: dict[object, list[Complaint]] = {}
+    for position, each in enumerate(complaints):
+        key = (each.level, each.rule, _starred(each.file), _starred(each.tensor)) if each.tensor else position
+        families.setdefault(key, []).append(each)
+    shown = []
+    for family in families.values():
+        first, names = family[0], {each.tensor for each in family}
+        if len(names) < _LEAST_FAMILY:
+            shown += family
+            continue
+        file = first.file if len({each.file for each in family}) == 1 else _starred(first.file)
+        text = f"{len(names):,} tensors, such as {first.tensor}: {first.text}"
+        shown.append(first._replace(file=file, tensor=_starred(first.tensor), text=text))
+    return shown if len(shown) < len(complaints) else list(complaints)
+
+
+def _starred(name: str | None) -> str | None:
+    return name and re.sub(r"\d+", "*", name)

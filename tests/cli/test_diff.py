@@ -113,4 +113,4 @@ def test_packing_is_part_of_a_tensor(cli):
         with h5py.File(name, "w") as file:
             file.create_dataset("x", data=[100]).attrs["scale_factor"] = scale
     assert (cli("scan", "a.h5").code, cli("scan", "b.h5").code) == (0, 1)
-    assert "but in b.h5 packed" in cli("diff", "a.h5", "b.h5").said
+    assert "but in b.h5 packed" in cli("diff", "a.h5", "b.h5", "--as-stored").said

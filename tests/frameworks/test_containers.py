@@ -96,7 +96,7 @@ def test_masked_means_missing(hidden):
     assert (clipped.mask.tolist(), clipped.fill_value) == ([False, True, False], -1)
     np.testing.assert_allclose(clipped.data, [1.5, hidden, 2])
     assert tc.diff(masked, np.ma.masked_array(np.float32([3, 7, 4]), [0, 1, 0])).ok
-    assert not tc.diff(masked, masked.data, rtol=1e9).ok
+    assert not tc.diff(masked, masked.filled(), rtol=1e9).ok
 
 
 def test_a_mask_over_integers_that_use_every_value():

@@ -28,6 +28,7 @@ class Edit(NamedTuple):
     missing: Array | None = None
     positional: bool = False  # Whether a value's change depends on its index.
     recipe: object = None  # Equal for tensors whose values change by the same rule.
+    outdates: Collection[str] = ()  # The CF attributes that no longer hold. If any, the values are written unpacked.
 
 
 class Target(NamedTuple):
@@ -38,10 +39,12 @@ class Target(NamedTuple):
 
 
 class Writer(ABC):
+    names_fills = False  # Whether a new file can say which values are missing.
+
     def __init__(self, file: TensorFile, edits: Mapping[Tensor, Edit], target: Target) -> None:
         """Raises WriteError for what the format cannot do. Nothing is written yet."""
         self.file, self.edits, self.target = file, edits, target
-        self.warnings: list[Finding] = []
+        self.warnings: dict[Finding, None] = {}  # Each once.
         self.notes: list[str] = []
         self._tied = {tensor.tie: (tensor, edit) for tensor, edit in edits.items() if tensor.tie}
         for tensor in file.tensors:
@@ -74,8 +77,11 @@ class Writer(ABC):
     def dtype_of(self, tensor: Tensor) -> DType:
         return edit.dtype if (edit := self.edit_of(tensor)) else tensor.dtype
 
+    def missing_of(self, tensor: Tensor) -> Array | None:
+        return edit.missing if (edit := self.edit_of(tensor)) else tensor.missing
+
     def warn(self, rule: str, name: str | None, message: str) -> None:
-        self.warnings.append(Finding(rule, "warning", self.file.path, name, message))
+        self.warnings[Finding(rule, "warning", self.file.path, name, message)] = None
 
     def refuse_unread(self) -> None:
         if self.file.problems:
@@ -90,8 +96,6 @@ class Writer(ABC):
         for tensor in file.tensors:
             if tensor.gaps and tensor.gaps.is_loss:
                 raise WriteError(f"{tensor.name} is only partly written, which {path} could not show")
-            if tensor.missing is not None:
-                self.warn("dropped", tensor.name, f"in {path}, its fill values will look like data")
         if dropped := file.skipped + having(Fate.NOT_READ, file.others):
             self.warn("dropped", None, f"{path} drops {words.listing([item.tensor or '' for item in dropped])}")
         if self.target.loses and (file.format != "safetensors" or file.origin):

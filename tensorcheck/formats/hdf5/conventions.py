@@ -1,32 +1,32 @@
 """What the libraries that write HDF5 mean by their attributes and names."""
 
+from contextlib import suppress
 from typing import Any
 
 import h5py
 import numpy as np
 
-from tensorcheck.core.dtypes import Array, DType
+from tensorcheck.core.dtypes import Array
 from tensorcheck.core.tensor import Role
 
 Attributes = dict[str, Any]
 
-FILL_ATTRIBUTES = ("_FillValue", "missing_value")
 _TELLING = {
-    *FILL_ATTRIBUTES,
-    *("scale_factor", "add_offset"),
+    *(
+        "_FillValue",
+        "missing_value",
+        "valid_min",
+        "valid_max",
+        "valid_range",
+        "scale_factor",
+        "add_offset",
+        "_Unsigned",
+    ),
+    *("climatology", "grid_mapping", "grid_mapping_name", "cf_role", "geometry_type", "crs_wkt", "spatial_ref"),
+    *("units", "DIMENSION_LIST"),
     *("CLASS", "NAME", "_NCProperties", "_Netcdf4Dimid", "_Netcdf4Coordinates", "coordinates", "bounds"),
     *("MATLAB_class", "MATLAB_empty", "MATLAB_sparse", "MATLAB_object_decode"),
     *("dtype", "encoding-type", "pandas_type", "PSEUDOATOM", "value_type", "shape"),
-}
-_NETCDF_DEFAULT_FILL = {
-    "float32": 9.969209968386869e36,
-    "float64": 9.969209968386869e36,
-    "int16": -32767,
-    "uint16": 65535,
-    "int32": -2147483647,
-    "uint32": 4294967295,
-    "int64": -9223372036854775806,
-    "uint64": 18446744073709551614,
 }
 
 
@@ -92,26 +92,26 @@ def declared_role(name: str, attributes: Attributes, group: Attributes) -> Role 
     return "index" if structure else None
 
 
-def named_coordinates(name: str, attributes: Attributes) -> list[str]:
-    """The auxiliary coordinates and cell bounds that a netCDF variable names."""
-    folder = name.rpartition("/")[0]
-    listed = f"{text(attributes, 'coordinates')} {text(attributes, 'bounds')}".split()
-    return [f"{folder}/{other}".lstrip("/") for other in listed]
+def dimension_addresses(dataset: Any, attributes: Attributes) -> list[int]:
+    """Those of the scales of its axes, if each has one. A scale is its own."""
+    if text(attributes, "CLASS") == "DIMENSION_SCALE" and dataset.rank == 1:
+        return [h5py.h5o.get_info(dataset).addr]
+    try:
+        scales = [h5py.h5r.dereference(listed[0], dataset) for listed in attributes.get("DIMENSION_LIST", ())]
+        return [h5py.h5o.get_info(scale).addr for scale in scales]
+    except (IndexError, KeyError, TypeError, ValueError, OSError):
+        return []
 
 
-def fill_values(attributes: Attributes, dtype: DType, *, netcdf: bool) -> tuple[Array | None, bool]:
-    """The finite values that mean "missing", and whether NaN is declared to mean that too."""
-    declared = [np.asarray(attributes[name]).ravel() for name in FILL_ATTRIBUTES if name in attributes]
-    values = [value.item() for array in declared if array.dtype.kind in "iuf" for value in array]
-    if netcdf and "_FillValue" not in attributes and dtype.name in _NETCDF_DEFAULT_FILL:
-        values.append(_NETCDF_DEFAULT_FILL[dtype.name])
-    if not values or not dtype.in_numpy:
-        return None, False
-    held = [v for v in values if dtype.lowest <= v <= dtype.largest and (dtype.inexact or v == int(v))]
-    return np.array(held, dtype.storage) if held else None, any(value != value for value in values)
-
-
-def packing(attributes: Attributes) -> dict[str, float]:
-    """The numbers with which netCDF's readers unpack the stored values."""
-    found = {name: np.asarray(attributes[name]) for name in ("scale_factor", "add_offset") if name in attributes}
-    return {name: float(value.item()) for name, value in found.items() if value.size == 1 and value.dtype.kind in "iuf"}
+def numeric_attributes(identifier: Any) -> dict[str, Array]:
+    found = {}
+    if h5py.h5a.get_num_attrs(identifier):
+        stored = (h5py.Dataset if isinstance(identifier, h5py.h5d.DatasetID) else h5py.Group)(identifier).attrs
+        for name in stored:
+            with suppress(OSError, TypeError):
+                if (
+                    not name.startswith(("_Netcdf4", "_nc3"))
+                    and (value := np.asarray(stored[name])).dtype.kind in "biufc"
+                ):
+                    found[name] = value.reshape(-1)
+    return found

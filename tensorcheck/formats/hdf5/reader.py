@@ -1,6 +1,8 @@
 """Describes the datasets of an HDF5 file as tensors."""
 
 import math
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import h5py
@@ -10,18 +12,18 @@ from tensorcheck.core import boxes, limits
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import DTYPES, DType
 from tensorcheck.core.errors import ReadError, cause_of
-from tensorcheck.core.report import Finding
 from tensorcheck.core.source import Fetcher, Source
-from tensorcheck.core.tensor import Gaps, ReadOptions, Tensor, TensorFile
+from tensorcheck.core.tensor import Gaps, Labels, ReadOptions, Tensor, TensorFile
 from tensorcheck.formats.common import records
 from tensorcheck.formats.common.roles import role_of
-from tensorcheck.formats.hdf5 import conventions, handles, storage
+from tensorcheck.formats.hdf5 import conventions, handles, matlab, storage
 from tensorcheck.formats.hdf5.sources import Ragged
 from tensorcheck.formats.hdf5.walk import Found, Place, Walk
 from tensorcheck.storage.stores import Region
 
 # HDF5 2's own small floats, by their bits of exponent and mantissa. h5py would convert them, or refuse.
 _SMALL_FLOATS = {(8, 7): DTYPES["bfloat16"], (4, 3): DTYPES["float8_e4m3fn"], (5, 2): DTYPES["float8_e5m2"]}
+_FILLS = ("_FillValue", "missing_value")
 
 
 class Origin(NamedTuple):
@@ -45,18 +47,40 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
         except Exception as error:  # One unreadable dataset must not hide the others.
             file.fail(found.name, cause_of(error))
         limits.check("the number of tensors", len(file.tensors), limits.TENSORS)
-    for tensor in file.tensors:
-        if tensor.name in reader.coordinates:
-            tensor.role = "coordinate"
+    for tensor, addresses in reader.axes.items():
+        tensor.dimensions = tuple(reader.names.get(address, "") for address in addresses)
+    file.labels = partial(_labels, reader.places | reader.walk.groups, {t.name: t.dimensions for t in reader.axes})
+
+
+def _labels(places: Mapping[str, Place], dimensions: Mapping[str, tuple[str, ...]]) -> dict[str, Labels]:
+    labels = {}
+    for name, place in places.items():
+        node = h5py.h5o.open(place.root, place.path)
+        units = conventions.text(conventions.attributes_of(node), "units") or None
+        labels[name] = Labels(units, dimensions.get(name, ()), conventions.numeric_attributes(node))
+    return labels
 
 
 class _Reader:
     def __init__(self, file: TensorFile, region: Region, options: ReadOptions) -> None:
         self.file, self.options, self.walk = file, options, Walk(file, region, options)
         self.netcdf = conventions.is_netcdf(conventions.attributes_of(handles.open_file(region)["/"].id))
-        self.coordinates: set[str] = set()
+        self.matlab = matlab.names_by_address(handles.open_file(region)) if region.read(0, 6) == b"MATLAB" else {}
+        self.names: dict[tuple[Region, int], str] = {}
+        self.places: dict[str, Place] = {}
+        self.axes: dict[Tensor, list[tuple[Region, int]]] = {}
+        file.is_netcdf = self.netcdf
 
     def add(self, found: Found) -> None:
+        aliases: tuple[str, ...] = ()
+        if (
+            found.place.region == self.walk.region
+            and (known := self.matlab.get(found.identity[1]))
+            and known[0] != found.name
+        ):
+            found, aliases = found._replace(name=known[0]), (found.name, known[1])
+        self.names.setdefault(found.identity, found.name)
+        self.places[found.name] = found.place
         dataset = h5py.h5d.open(found.place.root, found.place.path)
         attributes = conventions.attributes_of(dataset)
         creation = dataset.get_create_plist()
@@ -71,7 +95,7 @@ class _Reader:
         ):
             self.file.skip(found.name, reason)
             return
-        self.coordinates.update(conventions.named_coordinates(found.name, attributes))
+        self.file.is_netcdf |= conventions.is_netcdf(attributes)
         raw, special = _element_type(dataset, attributes, self.options)
         leaves = self._numeric_leaves(found.name, raw, special)
         if not leaves:
@@ -89,14 +113,19 @@ class _Reader:
             tensor.role = conventions.declared_role(name, attributes, found.group) or role_of(name, source.shape)
             if dtype.kind != "bool" and h5py.check_enum_dtype(leaf.raw):
                 tensor.role = "index"
+            tensor.aliases = aliases
             if attributes or self.netcdf:
-                netcdf = self.netcdf or conventions.is_netcdf(attributes)
-                tensor.missing, tensor.nan_is_fill = conventions.fill_values(attributes, dtype, netcdf=netcdf)
-            if packing := conventions.packing(attributes):
-                tensor.encoding = "packed, with " + " and ".join(f"{key} {value:.9g}" for key, value in packing.items())
-                if not all(map(math.isfinite, packing.values())):
-                    message = f"it is {tensor.encoding}, so that readers get NaN or Inf"
-                    self.file.findings.append(Finding("nonfinite", "error", self.file.path, name, message))
+                # Readers unpack only plain numbers.
+                tensor.attributes = (
+                    attributes if source is whole else {key: attributes[key] for key in _FILLS if key in attributes}
+                )
+            if addresses := conventions.dimension_addresses(dataset, attributes):
+                self.axes[tensor] = [(found.place.region, address) for address in addresses]
+                tensor.has_time = (
+                    not virtual and dataset.get_space().get_simple_extent_dims(True)[0] == h5py.h5s.UNLIMITED
+                )
+            if isinstance(source, Ragged):
+                tensor.row_lengths = source.row_lengths
             if written is not None and not inner and tensor.size:
                 tensor.gaps = _gaps(source, written, leaf)
             self.file.tensors.append(tensor)

@@ -27,7 +27,7 @@ _OWN_PARAMETERS = {h5z.FILTER_SHUFFLE: 1, 32008: 3}
 
 class Replacement(NamedTuple):
     types: dict[tuple[str, ...], np.dtype[Any]]  # By the path of a leaf.
-    attributes: dict[str, Any]  # None drops one.
+    attributes: dict[str, Any]  # None drops one. `_FillValue` is also the dataset's fill.
 
 
 def rebuild(region: Region, disk: Output, replacements: Mapping[bytes, Replacement]) -> Any:
@@ -194,7 +194,9 @@ def _create_like(old: Any, group: Any, name: bytes, naming: Any, replacement: Re
             creation.set_szip(*parameters[:2])
         elif code in LOSSLESS_FILTERS:
             creation.set_filter(code, flags, parameters[_OWN_PARAMETERS.get(code, 0) :])
-    if before.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED and old.dtype.kind in "iufc":
+    if (declared := replacement.attributes.get("_FillValue")) is not None and raw.kind in "iuf":
+        creation.set_fill_value(np.asarray(declared, raw).reshape(-1)[:1])
+    elif before.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED and old.dtype.kind in "iufc":
         fill = np.zeros(1, old.dtype)
         before.get_fill_value(fill)
         if raw.kind in "iufc":

@@ -1,6 +1,7 @@
 """Reads the values of HDF5 datasets."""
 
 import math
+import zlib
 from bisect import bisect_right
 from collections.abc import Iterable
 from typing import Any
@@ -113,18 +114,25 @@ class Ragged(Source):
         self.parent, self.outer, self.inner, self.dtype = parent, outer, inner, dtype
         slab = boxes.tile_of(parent.shape, boxes.BLOCK_BYTES // self.ROWS)
         self.slabs = list(boxes.grid(boxes.whole(parent.shape), slab))
-        self.starts = [0]
+        self.starts, self.row_lengths = [0], 0
         for box in self.slabs:
-            self.starts.append(self.starts[-1] + self._joined(box).size)
+            lengths = np.array([row.size for row in self._rows(box)], np.int64)
+            self.starts.append(self.starts[-1] + int(lengths.sum()))
+            self.row_lengths = zlib.crc32(lengths.tobytes(), self.row_lengths)
         self.shape = (self.starts[-1],)
 
     @property
     def tile(self) -> Shape:
         return boxes.tile_of(self.shape, self.dtype.storage.itemsize)
 
-    def _joined(self, box: Box) -> Array:
+    def _rows(self, box: Box) -> list[Array]:
         rows = records.field_of(self.parent.read(box, Fetcher()), self.outer.path)
-        parts = [records.field_of(row, self.inner.path).reshape(-1) for row in rows.flat if np.size(row)]
+        return [
+            records.field_of(row, self.inner.path).reshape(-1) if np.size(row) else np.empty(0) for row in rows.flat
+        ]
+
+    def _joined(self, box: Box) -> Array:
+        parts = [row for row in self._rows(box) if row.size]
         return np.concatenate([np.empty(0, self.dtype.storage), *parts], casting="unsafe", dtype=self.dtype.storage)
 
     def read(self, box: Box, fetcher: Fetcher) -> Array:

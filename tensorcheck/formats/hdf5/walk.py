@@ -44,6 +44,7 @@ class Walk:
     def __init__(self, file: TensorFile, region: Region, options: ReadOptions) -> None:
         self.file, self.region, self.options = file, region, options
         self.referenced_files: dict[str, str] = {}
+        self.groups: dict[str, Place] = {}
         self._parts: dict[str, Store] = {}
 
     def datasets(self) -> Iterator[Found]:
@@ -60,6 +61,7 @@ class Walk:
                     yield Found(name, place, identity, group)
                 elif info.type == h5py.h5o.TYPE_GROUP and identity not in entered:
                     entered.add(identity)
+                    self.groups[name] = place
                     limits.check("the depth of the groups", name.count("/"), limits.NESTING)
                     self._enter(name, place, pending)
             except Dangling as error:

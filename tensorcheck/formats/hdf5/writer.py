@@ -60,6 +60,8 @@ def _stored_type(dtype: DType, old: np.dtype[Any]) -> np.dtype[Any]:
 
 
 class Writer(writer.Writer):
+    names_fills = True
+
     def check_place(self) -> None:
         if self.target.fresh or self.target.with_folder:
             return
@@ -92,8 +94,21 @@ class Writer(writer.Writer):
             lossy = set(handles.filters_of(dataset.id.get_create_plist())) - LOSSLESS_FILTERS
             if lossy:
                 self.warn("filter", tensor.name, "its lossy filter is dropped, as it would round the new values again")
-            if lossy or edit.dtype is not tensor.dtype:
+            if lossy or edit.outdates or edit.dtype is not tensor.dtype:
                 self._replace(tensor, edit, dataset)
+                self._declare_fills(tensor, edit, dataset)
+
+    def _declare_fills(self, tensor: Tensor, edit: writer.Edit, dataset: Any) -> None:
+        """Unpacked values have a fill of their own, and netCDF's default is the same only among floats."""
+        attributes = self.replacements[tensor.origin.place.path].attributes
+        attributes.update(dict.fromkeys(edit.outdates))
+        keeps_default = edit.dtype is tensor.dtype or edit.dtype.kind == tensor.dtype.kind == "float"
+        if edit.missing is not None and (edit.outdates or (tensor.default_fill is not None and not keeps_default)):
+            attributes["_FillValue"] = edit.missing[-1:]
+            if edit.outdates and "missing_value" in dataset.attrs:
+                attributes["missing_value"] = edit.missing[-1:]
+        elif edit.outdates and tensor.nan_is_fill:
+            attributes["_FillValue"] = np.array([np.nan], edit.dtype.storage) if edit.dtype.inexact else None
 
     def _replace(self, tensor: Tensor, edit: writer.Edit, dataset: Any) -> None:
         leaf, dtype = tensor.origin.leaf, edit.dtype
@@ -143,6 +158,8 @@ class Writer(writer.Writer):
         dataset = output.create_dataset(tensor.name, tensor.shape, _stored_type(dtype, dtype.storage))
         if not dtype.in_numpy:
             dataset.attrs["dtype"] = dtype.name
+        if (missing := self.missing_of(tensor)) is not None:
+            dataset.attrs["_FillValue"], dataset.attrs["missing_value"] = missing[:1], missing
         sink = DatasetSink(self._disk, dataset.id, dtype.storage)
         sink.tile = boxes.tile_of(tensor.shape, dtype.storage.itemsize)
         return sink

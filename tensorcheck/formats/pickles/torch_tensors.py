@@ -60,6 +60,8 @@ class TorchReader:
                 if arguments[1] is True and "_rebuild_tensor" in arguments[0].kind:
                     arguments[0].state = LEARNED
                 return [(None, arguments[0]), *((None, state) for state in arguments[3:])]
+            case "_rebuild_from_type_v2" if arguments[0].last == "_rebuild_wrapper_subclass":
+                return _wrapped(walk, node, arguments[1].last, arguments[3])
             case "_rebuild_from_type_v2" | "_rebuild_from_type":
                 value.state = value.state or Object(arguments[0], arguments[2])  # Kept, as the walk goes by identity.
                 return [(None, value.state), (None, arguments[3])]
@@ -131,7 +133,8 @@ class TorchReader:
         metadata = next(iter(arguments[6 + third_version :]), None)
         flags = (bool(metadata.get("conj")), bool(metadata.get("neg"))) if metadata else (False, False)
         source: Source = Negated(strided, dtype, *flags) if any(flags) else strided
-        view = view._replace(call=call if call and call.span[1] else None, flags=flags)
+        is_plain = call is not None and call.span[1] and not walk.is_wrapped(node)  # A wrapper would keep its old type.
+        view = view._replace(call=call if is_plain else None, flags=flags)
         if name == _PACKED_FLOAT4:
             dtype, source, view = DTYPES["float4_e2m1fn"], Unpacked(strided), view._replace(obstacle="is packed float4")
         # The same values under another shape or order of axes are still the same tensor.
@@ -157,6 +160,18 @@ class TorchReader:
         walk.add(
             node, Tensor(walk.name_of(node), FLOAT32, source, tie=id(node.value), origin=origin, stored_as=stored_as)
         )
+
+
+def _wrapped(walk: Walk, node: Node, kind: str, state: Any) -> Children:
+    """A subclass that holds other tensors. A rank's part of a distributed one takes its plain name."""
+    walk.file.subclasses[walk.name_of(node)] = kind
+    if kind == "DTensor":
+        parts = state if type(state) is tuple else (state,)
+        return [(None, local) for part in parts if part and (local := part.get("_local_tensor"))] or [(None, state)]
+    if kind == "ShardedTensor":
+        states = [shard.state[-1] if type(shard.state) is tuple else shard.state for shard in state[0]]
+        return [(position if states[1:] else None, each.get("tensor")) for position, each in enumerate(states)]
+    return [(None, state)]
 
 
 def _footprint(view: View) -> tuple[tuple[int, int], ...]:

@@ -41,6 +41,13 @@ class Walk:
     def name_of(self, node: Node) -> str:
         return node.name or self.file.stem
 
+    def is_wrapped(self, node: Node) -> bool:
+        """Whether it lies inside a subclass of tensor."""
+        name = self.name_of(node)
+        while self.file.subclasses and name and name not in self.file.subclasses:
+            name = name.rpartition(".")[0]
+        return name in self.file.subclasses or self.file.stem in self.file.subclasses
+
     def add(self, node: Node, tensor: Tensor) -> None:
         by_name = role_of(tensor.name, tensor.shape)
         if node.role == "optimizer" and (by_name == "counter" or tensor.name.endswith(".step")):

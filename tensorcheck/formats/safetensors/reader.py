@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections.abc import Collection
 from typing import Any
 
 from tensorcheck.core import limits
@@ -52,6 +54,17 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
             else Strided(region.store, offset, shape, dtype.storage)
         )
         file.tensors.append(Tensor(name, dtype, source, role_of(name, shape)))
+    if isinstance(file.origin, dict):
+        _read_metadata(file, file.origin, header.keys())
+
+
+def _read_metadata(file: TensorFile, metadata: dict[str, Any], names: Collection[str]) -> None:
+    """`save_model` notes the tied names that it drops, and torchao the class of each tensor."""
+    for key, value in metadata.items():
+        if isinstance(value, str) and value in names and key not in names:
+            file.ties[key] = value
+        elif isinstance(value, str) and (kind := re.match(r'\{"_type": "(\w+)"', value)):
+            file.subclasses[key] = kind[1]
 
 
 def parse_json(text: bytes, what: str) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Writer(writer.Writer):
     @contextmanager
     def writing(self, path: str) -> Iterator[writer.Sinks]:
         metadata = None if self.target.fresh else self.file.origin
-        if self.file.format.startswith("pytorch"):
+        if self.file.format.startswith("pytorch") or (self.file.is_outdated and self.file.subclasses):
             metadata = {"format": "pt"}  # transformers asks for it.
         header: dict[str, Any] = {} if metadata is None else {"__metadata__": metadata}
         size = 0

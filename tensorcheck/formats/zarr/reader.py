@@ -1,9 +1,12 @@
 """Finds a Zarr store's arrays, and the chunks that each has. One that is not stored stands for the fill value."""
 
+import base64
 import math
 import os
 import re
+import struct
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from itertools import product
 from typing import Any
 from urllib.parse import quote
@@ -14,7 +17,7 @@ from tensorcheck.core import boxes, extras, limits, locations, words
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.locations import Url
-from tensorcheck.core.tensor import Gaps, ReadOptions, Tensor, TensorFile
+from tensorcheck.core.tensor import Gaps, Labels, ReadOptions, Tensor, TensorFile
 from tensorcheck.formats.common import records
 from tensorcheck.formats.common.contents import HEAD_BYTES, suspicion
 from tensorcheck.formats.common.members import account_for
@@ -38,7 +41,8 @@ def read(file: TensorFile, options: ReadOptions) -> None:
     homes = _homes(files)
     if locations.is_web(folder) and not homes:
         homes = {inner: {} for inner in _unlisted(file, folder)}
-    pending = sorted(homes)
+    pending, labels = sorted(homes), dict[str, Labels]()
+    file.labels = labels.copy
     for inner in pending:
         name = locations.unquoted(
             folder,
@@ -46,7 +50,9 @@ def read(file: TensorFile, options: ReadOptions) -> None:
         )
         try:
             node, keys = _open(folder, inner), homes[inner]
-            if is_array := hasattr(node, "shape"):
+            is_array = hasattr(node, "shape")
+            labels[name if is_array or inner else ""] = _labels_of(node)
+            if is_array:
                 _add(file, name, Chunks(folder, inner, node), node, keys, options)
             else:
                 promised = [listed for listed in _consolidated(folder, inner) if listed not in homes]
@@ -145,6 +151,9 @@ def _add(file: TensorFile, name: str, whole: Chunks, array: Any, keys: Keys, opt
     for full_name, leaf, dtype in records.numeric_leaves(file, name, array.dtype, options):
         source = records.Field(whole, leaf, dtype)
         tensor = Tensor(full_name, dtype, source, "coordinate" if is_coordinate else role_of(full_name, source.shape))
+        if not leaf.path:
+            tensor.attributes = _attributes(array, dimensions)
+            tensor.dimensions = tuple(os.path.join(os.path.dirname(name), axis or "") for axis in dimensions or ())
         has_fill = array.fill_value is not None
         fill = np.asarray(array.fill_value, array.dtype) if has_fill else np.zeros((), array.dtype)
         fill = to_native(records.field_of(fill, leaf.path).reshape(-1)[:1].reshape(())).view(dtype.storage)
@@ -160,6 +169,28 @@ def _add(file: TensorFile, name: str, whole: Chunks, array: Any, keys: Keys, opt
         file.notes.append(
             f"{file.path}: {name} has {absent_chunks}, which count as its fill value {array.fill_value or 0}"
         )
+
+
+def _attributes(array: Any, dimensions: Any) -> dict[str, Any]:
+    """xarray keeps `_FillValue` as the array's own fill in Zarr 2, and in Zarr 3 writes a float one in base64."""
+    attributes = dict(array.attrs)
+    if array.metadata.zarr_format == 2 and dimensions is not None and array.fill_value is not None:
+        attributes.setdefault("_FillValue", array.fill_value)
+    if isinstance(attributes.get("_FillValue"), str):
+        with suppress(ValueError, struct.error):
+            (attributes["_FillValue"],) = struct.unpack("<d", base64.b64decode(attributes["_FillValue"]))
+    return {key: value for key, value in attributes.items() if not isinstance(value, list) or _is_numbers(value)}
+
+
+def _is_numbers(value: Any) -> bool:
+    return all(isinstance(item, int | float) for item in (value if isinstance(value, list) else [value]))
+
+
+def _labels_of(node: Any) -> Labels:
+    attributes = dict(node.attrs)
+    dimensions = attributes.get("_ARRAY_DIMENSIONS") or getattr(node.metadata, "dimension_names", None) or ()
+    numbers = {key: np.array(value, float).reshape(-1) for key, value in attributes.items() if _is_numbers(value)}
+    return Labels(attributes.get("units"), tuple(axis or "" for axis in dimensions), numbers)
 
 
 def _asked_for(whole: Chunks, array: Any, unit: Shape) -> Keys:

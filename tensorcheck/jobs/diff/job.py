@@ -1,17 +1,20 @@
 """Compares the tensors of two files or folders, name by name."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tensorcheck.checks.differences import Compared, Unpaired
-from tensorcheck.checks.policy import Policy
+from tensorcheck.checks.differences import Compared, Labelled, Unpaired
+from tensorcheck.checks.policy import Policy, PolicyRule
 from tensorcheck.checks.table import conclude, judge
-from tensorcheck.core import locations, words
+from tensorcheck.core import globs, locations, words
 from tensorcheck.core.inventory import Fate, Item, failed, having
 from tensorcheck.core.report import Report
 from tensorcheck.core.selection import Selected, Selection
-from tensorcheck.jobs.diff.names import Side, by_name, prefix_advice
+from tensorcheck.core.tensor import Labels
+from tensorcheck.jobs.diff import ties
+from tensorcheck.jobs.diff.names import Rename, Side, by_name, prefix_advice
 from tensorcheck.jobs.diff.pair import Pair
 from tensorcheck.jobs.diff.results import Diff, DiffTotals, entry_of
 from tensorcheck.jobs.inputs import open_paths
@@ -20,17 +23,44 @@ from tensorcheck.measure.plan import Job
 from tensorcheck.numerics.difference import Difference, Tolerance, difference, difference_around_gaps
 from tensorcheck.storage.stores import open_handles
 
+_ORDERS: dict[str, Callable[[Compared, Difference], Any]] = {
+    "relative_l2": lambda pair, found: -found.relative_l2,
+    "cosine": lambda pair, found: 1 if found.cosine is None else found.cosine,
+    "max_absolute": lambda pair, found: -found.absolute.error,
+    "max_relative": lambda pair, found: -found.relative.error,
+    "different": lambda pair, found: -found.total,
+    "name": lambda pair, found: pair.name,
+    "file": lambda pair, found: 0,
+}
+SORT_KEYS = tuple(_ORDERS)
+
 
 class Settings(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
+    max_rel_l2: float | None = None
     prefixes: Sequence[str] = ()
+    renames: Sequence[Rename] = ()
+    common: bool = False
+    allow: Sequence[PolicyRule] = ()
+    order: str | None = None
 
     def tolerance(self, a: Selected, b: Selected) -> Tolerance:
         is_structure = a.tensor.role == "index" and not a.tensor.dtype.inexact  # No index is nearly another.
-        if is_structure or (self.rtol is None and self.atol is None):
-            return Tolerance.default(a.tensor.dtype, b.tensor.dtype)
-        return Tolerance(self.rtol or 0, self.atol or 0)
+        if not is_structure and (self.rtol is not None or self.atol is not None):
+            return Tolerance(self.rtol or 0, self.atol or 0)
+        if not is_structure and self.max_rel_l2 is not None:
+            return Tolerance(atol=math.inf)
+        return Tolerance.default(a.tensor.dtype, b.tensor.dtype)
+
+    def allowed(self, name: str, a: Selected, b: Selected) -> frozenset[str]:
+        """The kinds of NaN and Inf that are no surprise where both sides have them."""
+        both_have_gaps = all(each.tensor.nan_is_fill or each.tensor.missing is not None for each in (a, b))
+        kinds = {"nan"} if both_have_gaps and (a.tensor.nan_is_fill or b.tensor.nan_is_fill) else set()
+        for rule in self.allow:
+            if rule.covers(a.tensor) or rule.covers(b.tensor) or globs.matches_any(name, rule.tensors):
+                kinds.update(rule.allow)
+        return frozenset(kinds)
 
 
 def open_side(path: str, selection: Selection, engine: Engine) -> Side:
@@ -43,37 +73,52 @@ def diff_paths(a: str, b: str, selection: Selection, settings: Settings, engine:
 
 
 def diff_sides(a: Side, b: Side, settings: Settings, engine: Engine) -> Report[Diff]:
-    left, right, inventory, notes = by_name(a, b, settings.prefixes)
-    lone = [Unpaired(name, each, False, b.label) for name, each in left.items() if name not in right]
-    lone += [Unpaired(name, each, True, a.label) for name, each in right.items() if name not in left]
-    inventory += [Item(Fate.LEFT_OUT, each.each.file.path, each.name, "it has no counterpart") for each in lone]
-    if having(Fate.FAILED, inventory):
-        lone = []  # What an unreadable file would have held is not known to be missing.
-    elif not left and not right:
-        inventory.append(failed(None, None, "nothing to compare: no tensor is selected"))
-
+    left, right, inventory, notes = by_name(a, b, settings.prefixes, settings.renames)
+    for own, other, label in ((left, right, b.label), (right, left, a.label)):
+        if tied := ties.stand_ins(own, other):
+            other.update({name: other[twin] for name, twin in tied.items()})
+            notes.append(
+                f"Saved once in {label}: {words.listing([f'{name} is {twin}' for name, twin in tied.items()])}"
+            )
     pairs = {name: (left[name], right[name]) for name in left if name in right}
+    unpaired = [Unpaired(name, each, False, b.label) for name, each in left.items() if name not in right]
+    unpaired += [Unpaired(name, each, True, a.label) for name, each in right.items() if name not in left]
+    inventory += [Item(Fate.LEFT_OUT, each.each.file.path, each.name, "it has no counterpart") for each in unpaired]
+    # The scales of activations have no counterpart in a model that is not quantized.
+    lone = [each for each in unpaired if not settings.common and each.each.tensor.role != "encoding"]
+    if having(Fate.FAILED, inventory):
+        lone = unpaired = []  # What an unreadable file would have held is not known to be missing.
+    elif not pairs and not lone:
+        cause = "the two sides share no name" if unpaired else "no tensor is selected"
+        inventory.append(failed(None, None, f"nothing to compare: {cause}"))
+    if passed_over := sorted({each.name for each in unpaired} - {each.name for each in lone}):
+        notes.append(f"On one side only, and not compared: {words.listing(passed_over)}")
+
     results, compared = _compare(pairs, settings, engine), []
     for name, (first, second) in pairs.items():
         if isinstance(found := results.get(name), Failure):
             inventory.append(failed(first.file.path, name, f"here or in {second.file.path}: {found.message}"))
         else:
             inventory.append(Item(Fate.CHECKED, first.file.path, name))
-            compared.append(Compared(name, first, second, b.label, found))
-    compared.sort(key=_worst_first)
+            compared.append(Compared(name, first, second, b.label, found, settings.max_rel_l2))
+    order = _ORDERS[settings.order] if settings.order else _worst_first
+    compared.sort(key=lambda pair: order(pair, pair.found or Difference()))
+    encoded = [each.tensor.encoded for pair in pairs.values() for each in pair if each.tensor.is_quantized]
+    if labels := sorted({each.label for each in encoded if each}):
+        notes.append(f"Quantized tensors are compared by their values: {words.listing(labels)}")
     for side in (a, b):
         inventory += side.inputs.audit(engine, inventory)
         if skipped := [item.tensor or "" for file in side.inputs.files for item in file.skipped]:
             notes.append(f"Not compared in {side.label}, as they are not numbers: {words.listing(skipped)}")
 
     entries = [entry_of(pair, pair.found) for pair in compared if pair.found]
-    different = sum(bool(entry.different) for entry in entries)
+    different = sum(pair.differs for pair in compared if pair.found)
     body = Diff(
         a.label, b.label, DiffTotals(len(entries), sum(entry.elements for entry in entries), different), entries
     )
-    findings = a.inputs.findings + b.inputs.findings + judge([*lone, *compared], Policy())
+    findings = a.inputs.findings + b.inputs.findings + judge([*lone, *compared, *_labelled(compared)], Policy())
     return conclude(
-        "diff", body, inventory, findings, a.inputs.notes + b.inputs.notes + notes + prefix_advice(lone), Policy()
+        "diff", body, inventory, findings, a.inputs.notes + b.inputs.notes + notes + prefix_advice(unpaired), Policy()
     )
 
 
@@ -85,14 +130,27 @@ def _compare(
     for name, (a, b) in pairs.items():
         if a.tensor.shape == b.tensor.shape:
             types, missing = (a.tensor.dtype, b.tensor.dtype), (a.tensor.missing, b.tensor.missing)
-            work = partial(difference, types, settings.tolerance(a, b))
+            terms = settings.tolerance(a, b), settings.allowed(name, a, b)
+            work = partial(difference, types, *terms)
             if any(fill is not None for fill in missing):
-                work = partial(difference_around_gaps, types, missing, settings.tolerance(a, b))
+                work = partial(difference_around_gaps, types, missing, *terms)
             jobs[name] = Job(Pair(a.tensor, b.tensor), work, a.tensor.nbytes + b.tensor.nbytes)
     results = engine.fold(list(jobs.values()), "Comparing")
     return {name: result or Difference() for name, result in zip(jobs, results, strict=True)}
 
 
-def _worst_first(pair: Compared) -> tuple[bool, bool, int, float]:
-    found = pair.found or Difference()
-    return pair.found is not None, not found.total, -found.unmatched.total, -found.error.relative_to(found.reference)
+def _labelled(compared: Sequence[Compared]) -> Iterator[Labelled]:
+    """Of the compared tensors, and of the groups above them."""
+    labels = {file: file.labels() for file in {each.file for pair in compared for each in (pair.a, pair.b)}}
+    done = set()
+    for pair in compared:
+        a, b, names = pair.a.file, pair.b.file, (pair.a.tensor.name, pair.b.tensor.name)
+        while labels[a] and labels[b] and (a, b, names) not in done:
+            done.add((a, b, names))
+            own, other = labels[a].get(names[0], Labels()), labels[b].get(names[1], Labels())
+            yield Labelled(a.path, names[0], own, other, pair.other_side, a.format == b.format)
+            names = names[0].rpartition("/")[0], names[1].rpartition("/")[0]
+
+
+def _worst_first(pair: Compared, found: Difference) -> tuple[bool, bool, int, float]:
+    return pair.found is not None, not pair.differs, -found.unmatched.total, -found.relative_l2

@@ -4,16 +4,32 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from tensorcheck.checks.differences import Unpaired
 from tensorcheck.core import globs
+from tensorcheck.core.errors import UsageError
 from tensorcheck.core.inventory import Fate, Item, failed, having
 from tensorcheck.core.selection import Selected
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.jobs.inputs import Inputs, unmatched_includes, unselected_note
 
 _NAMES_TRIED, _PREFIXES_TRIED = 2000, 4
+
+
+class Rename(NamedTuple):
+    pattern: re.Pattern[str]
+    text: str
+
+    @staticmethod
+    def of(pattern: str, text: str) -> "Rename":
+        try:
+            rename = Rename(re.compile(pattern), text)
+            rename.pattern.sub(text, "")  # Shows a bad reference to a group.
+        except (re.error, IndexError) as error:
+            raise UsageError(f"cannot rename '{pattern}' to '{text}': {error}") from None
+        return rename
 
 
 class Side(NamedTuple):
@@ -34,12 +50,19 @@ class _Named(NamedTuple):
     tensor: Tensor
 
 
-def by_name(a: Side, b: Side, prefixes: Sequence[str]) -> Matched:
-    selection, sides = a.inputs.selection, _common_names(a, b, prefixes)
-    spellings = [(each.name, spelling) for side in sides for each in side for spelling in (each.name, each.tensor.name)]
+def by_name(a: Side, b: Side, prefixes: Sequence[str], renames: Sequence[Rename]) -> Matched:
+    selection, sides = a.inputs.selection, _common_names(_named(a, prefixes), _named(b, prefixes), renames)
+    spellings = [
+        (name, spelling)
+        for side in sides
+        for name, _, tensor in side
+        for spelling in (name, tensor.name, *tensor.aliases)
+    ]
     wanted = {name for name, spelling in spellings if selection.selects(spelling)}
     wanted -= {name for name, spelling in spellings if globs.matches_any(spelling, selection.exclude)}
     inventory = [*a.inputs.others(), *b.inputs.others()]
+    for file, tensor in (*_parts(a), *_parts(b)):
+        inventory.append(Item(Fate.LEFT_OUT, file.path, tensor.name, "compared as a part of its quantized tensor"))
     if not having(Fate.FAILED, inventory):
         inventory += unmatched_includes(selection, [spelling for _, spelling in spellings])
     # A name that a folder has in several files is told apart by the file.
@@ -56,21 +79,44 @@ def by_name(a: Side, b: Side, prefixes: Sequence[str]) -> Matched:
     return matched
 
 
-def _common_names(a: Side, b: Side, prefixes: Sequence[str]) -> tuple[list[_Named], list[_Named]]:
-    def stripped(name: str) -> str:
-        for prefix in prefixes:
-            name = name.removeprefix(prefix)
-        return name
+def _parts(side: Side) -> list[tuple[TensorFile, Tensor]]:
+    """The scales and the like that are already in the decoded values."""
+    tensors = [(file, tensor) for file in side.inputs.files for tensor in file.tensors]
+    names = {name for _, tensor in tensors if tensor.encoded for name in tensor.encoded.parts}
+    return [(file, tensor) for file, tensor in tensors if tensor.role == "encoding" and tensor.name in names]
 
-    def named(side: Side) -> list[_Named]:
-        return [_Named(stripped(tensor.name), file, tensor) for file in side.inputs.files for tensor in file.tensors]
 
-    left, right, files = named(a), named(b), [*a.inputs.files, *b.inputs.files]
+def _named(side: Side, prefixes: Sequence[str]) -> list[_Named]:
+    parts = {tensor for _, tensor in _parts(side)}
+    return [
+        _Named(reduce(str.removeprefix, prefixes, tensor.decoded_name), file, tensor)
+        for file in side.inputs.files
+        for tensor in file.tensors
+        if tensor not in parts
+    ]
+
+
+def _common_names(
+    left: list[_Named], right: list[_Named], renames: Sequence[Rename]
+) -> tuple[list[_Named], list[_Named]]:
+    """Either side may have the old names. A name in B that a new name of A's meets is left as it is."""
+
+    def renamed(each: _Named) -> _Named:
+        name = each.name
+        for pattern, text in renames:
+            name = pattern.sub(text, name)
+        return each._replace(name=name)
+
+    if renames:
+        left = list(map(renamed, left))
+        met = {each.name for each in left}
+        right = [each if each.name in met else renamed(each) for each in right]
     if len(left) == len(right) == 1:
         return left, [right[0]._replace(name=left[0].name)]
-    if len(a.inputs.files) == 1 and [file.format for file in files] == ["npy", "npy"]:
-        own = re.compile(rf"^{re.escape(files[1].stem)}(?=\.|$)")  # Fields are named after their file.
-        return left, [each._replace(name=own.sub(lambda _: files[0].stem, each.name)) for each in right]
+    files = [list({each.file for each in side}) for side in (left, right)]
+    if all(len(side) == 1 and side[0].format == "npy" for side in files):
+        own = re.compile(rf"^{re.escape(files[1][0].stem)}(?=\.|$)")  # Fields are named after their file.
+        return left, [each._replace(name=own.sub(lambda _: files[0][0].stem, each.name)) for each in right]
     return left, right
 
 

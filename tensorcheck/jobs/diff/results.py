@@ -26,7 +26,7 @@ class Enough(NamedTuple):
     def for_(found: Difference) -> "Enough":
         if found.unmatched.total or found.gaps.total:
             return Enough(None, None)
-        return Enough(_rounded_up(found.absolute.error), _rounded_up(found.relative.error))
+        return Enough(rounded_up(found.absolute.error), rounded_up(found.relative.error))
 
 
 class DiffEntry(NamedTuple):
@@ -40,6 +40,7 @@ class DiffEntry(NamedTuple):
     max_absolute: WorstValue | None
     max_relative: WorstValue | None
     relative_l2: float
+    cosine: float | None
     passes_with: Enough
 
 
@@ -67,7 +68,8 @@ def entry_of(pair: Compared, found: Difference) -> DiffEntry:
         nonfinite=found.unmatched.total,
         max_absolute=_described(found.absolute),
         max_relative=_described(found.relative),
-        relative_l2=found.error.relative_to(found.reference),
+        relative_l2=found.relative_l2,
+        cosine=found.cosine,
         passes_with=Enough.for_(found),
     )
 
@@ -76,6 +78,6 @@ def _described(worst: Worst) -> WorstValue | None:
     return None if worst.at is None else WorstValue(worst.error, worst.at, worst.a, worst.b)
 
 
-def _rounded_up(error: float) -> float | None:
+def rounded_up(error: float) -> float | None:
     rounded = Context(prec=2, rounding=ROUND_CEILING).create_decimal(error * (1 + 1e-12))
     return float(rounded) if math.isfinite(error) else None

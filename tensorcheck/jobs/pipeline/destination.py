@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from tensorcheck.core import locations
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.locations import Url
-from tensorcheck.formats import table
+from tensorcheck.formats import companions, table
 from tensorcheck.formats.discover import Located
 from tensorcheck.jobs.inputs import Inputs
 from tensorcheck.storage import opened
@@ -61,7 +61,10 @@ def places_for(destination: Destination, paths: Sequence[str], inputs: Inputs) -
     elif destination.is_named_like_a_file:
         raise UsageError(f"there are {len(files)} inputs, so -o must name a folder, not {out}")
     else:
-        places = Places({each.path: os.path.join(out, each.relative) for each in everything}, out)
+        names = {each.path: each.relative for each in everything}
+        if any(file.is_outdated for file in inputs.files):
+            names = {path: new for path, name in names.items() if (new := companions.name_when_decoded(name))}
+        places = Places({path: os.path.join(out, name) for path, name in names.items()}, out)
     if os.path.lexists(out.rstrip("/") or "/") and not destination.force:
         raise UsageError(f"{out} exists. Pass --force to replace it")
     if places.folder and os.path.exists(out.rstrip("/")) and not os.path.isdir(out):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +12,7 @@ from tensorcheck.core import boxes
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import NumericsError
+from tensorcheck.core.packing import Packing
 from tensorcheck.core.selection import Selected
 from tensorcheck.core.source import Derived, Fetcher, Retiled, Source
 from tensorcheck.core.tensor import Tensor
@@ -20,6 +22,14 @@ from tensorcheck.numerics.decode import is_missing
 Answer = TypeVar("Answer", covariant=True)
 
 Change = Callable[[Array, Box], tuple[Array, Sequence[Array | None]]]  # Also marks values, for each to be counted.
+
+
+class Keeps(IntEnum):
+    """How much of a tensor's CF packing can still hold its values."""
+
+    NOTHING = 0
+    VALID_RANGE = 1
+    CODES = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +52,7 @@ class Flow:
     positional: bool = False  # Whether a change depends on where a value is.
     stands_for: Callable[[Array, tuple[int, ...]], Array] | None = None  # A sparse tensor's summed values.
     dense_size: int | None = None
+    keeps: Keeps = Keeps.CODES
 
     @staticmethod
     def of(each: Selected) -> "Flow":
@@ -49,7 +60,7 @@ class Flow:
 
     @property
     def tensor(self) -> Tensor:
-        """As it is stored."""
+        """Before any change."""
         return self.each.tensor
 
     @property
@@ -60,18 +71,31 @@ class Flow:
     def path(self) -> str:
         return self.each.file.path
 
+    @property
+    def packing(self) -> Packing | None:
+        """That with which it would be written."""
+        return self.tensor.packing if self.keeps is Keeps.CODES else None
+
     @cached_property
     def measurement(self) -> Question[Measured]:
         """Steps that ask for it at the same point share it."""
         return Question(self, Measure(self.dtype, self.missing), Measured())
 
-    def changed(self, rule: object, change: Change, dtype: DType | None = None, missing: Array | None = None) -> "Flow":
+    def changed(
+        self,
+        rule: object,
+        change: Change,
+        dtype: DType | None = None,
+        missing: Array | None = None,
+        keeps: Keeps = Keeps.NOTHING,
+    ) -> "Flow":
         """`missing` has the fill values in the new type, if there is one."""
         if self.missing is not None:
             missing = self.missing if missing is None else missing
             change = partial(_sparing_missing, change, self.missing, missing, self.name)
         changes, recipe = (*self.changes, change), (*self.recipe, rule)
-        return replace(self, dtype=dtype or self.dtype, missing=missing, changes=changes, recipe=recipe)
+        keeps = min(keeps, self.keeps)
+        return replace(self, dtype=dtype or self.dtype, missing=missing, changes=changes, recipe=recipe, keeps=keeps)
 
     def source(self, name: Tensor | None = None, wish: Shape | None = None) -> Source:
         """The stored values, in blocks that suit the changes, or else both the file and a writer's `wish`."""
@@ -93,6 +117,10 @@ class Flow:
             missing=self.missing,
             gaps=None if gaps and gaps.are_values else gaps,
             stored_as=None,
+            encoded=self.tensor.encoded if self.packing else None,
+            default_fill=self.tensor.default_fill
+            if self.dtype is self.tensor.dtype and not self.tensor.encoded
+            else None,
         )
 
 

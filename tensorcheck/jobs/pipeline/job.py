@@ -42,6 +42,10 @@ def run_pipeline(
         notes.append("Writes are not distributed: this ran on this machine, without the cluster")
     with open_handles():
         inputs = open_paths(paths, selection, engine)
+        if settings.decodes:
+            from tensorcheck.encodings import quantized
+
+            quantized.fold(list(inputs.files))
         inputs = inputs.without(_unchangeable(inputs, destination, steps))
         while True:
             run = _Run(inputs, steps, settings, engine)
@@ -114,7 +118,6 @@ class _Run:
 
     def _last_pass(self, outputs: Outputs) -> None:
         pipeline, readings = self.pipeline, self.pipeline.readings
-        pipeline.findings += outputs.warnings
         measurements = [flow.measurement for flow in pipeline.flows]
         asked: dict[TensorFile, list[Question[Any]]] = {file: [] for file in outputs.flows}
         for question in (*pipeline.questions, *measurements):
@@ -128,6 +131,7 @@ class _Run:
                 raise
             except ReadError as error:
                 raise WriteError(f"{file.path}: a part that is only copied cannot be read: {error}") from error
+        pipeline.findings += outputs.warnings
         pipeline.settle(measurements)
         self.examined = list(map(self._noting_left_alone, pipeline.flows, readings.examined(pipeline.flows)))
         excused = {each for outcome in pipeline.outcomes.values() for each in outcome.excused}

@@ -14,6 +14,7 @@ from tensorcheck.formats.common.sinks import Sink
 from tensorcheck.formats.common.writer import Edit, Target, Writer
 from tensorcheck.formats.discover import discover
 from tensorcheck.jobs.inputs import Inputs
+from tensorcheck.jobs.pipeline import encoding
 from tensorcheck.jobs.pipeline.destination import Destination, Places
 from tensorcheck.jobs.pipeline.flow import Flow
 from tensorcheck.storage import opened
@@ -37,7 +38,7 @@ class Outputs:
         for flow in flows:
             self.flows[flow.each.file].append(flow)
             if flow.changes:
-                self.edits[flow.each.file][flow.tensor] = Edit(flow.dtype, flow.missing, flow.positional, flow.recipe)
+                self.edits[flow.each.file][flow.tensor] = encoding.edit_of(flow)
         reasons = {}
         for file in inputs.files:
             try:
@@ -47,14 +48,23 @@ class Outputs:
         if reasons:
             raise Refused(reasons)
 
+    def _changes(self, file: TensorFile) -> bool:
+        return bool(self.edits[file]) or file.is_outdated
+
     def _prepare(self, file: TensorFile) -> None:
         own, place = table.FORMATS[file.format], self.places.outputs.get(file.path, file.path)
         format, in_folder = table.output_format(file, place), self.places.folder is not None
         if not self.destination.writes and not format.writable:
             self.notes.append(f"{file.path} can be written only as another format, as with -o x.safetensors")
-        elif self.edits[file] or format is not own or (self.destination.out and not (in_folder and file.store)):
-            target = Target(place, fresh=format is not own, with_folder=in_folder, loses=own.lost_in_conversion)
-            self.writers[file] = table.writer_of(format)(file, self.edits[file], target)
+        elif self._changes(file) or format is not own or (self.destination.out and not (in_folder and file.store)):
+            # Only a safetensors file is built anew in any case.
+            fresh = format is not own or (file.is_outdated and file.format != "safetensors")
+            if fresh and not format.converts_to:
+                if self.destination.writes:
+                    raise WriteError(f"decoded weights are not written as {file.format}. Pass -o x.safetensors")
+                return
+            target = Target(place, fresh=fresh, with_folder=in_folder, loses=own.lost_in_conversion)
+            self.writers[file] = encoding.writer_for(table.writer_of(format), file, self.edits[file], target)
             self.notes += self.writers[file].notes
 
     @property
@@ -85,9 +95,9 @@ class Outputs:
     def sinks(self, file: TensorFile) -> Iterator[Mapping[Tensor, Sink]]:
         if not self.destination.writes or not (file in self.writers or self.places.folder):
             yield {}
-        elif file in self.writers and (self.edits[file] or self.writers[file].target.fresh):
+        elif file in self.writers and (self._changes(file) or self.writers[file].target.fresh):
             with self.writers[file].writing(self._new_file(file.path)) as sinks:
-                yield sinks
+                yield encoding.adapted(sinks, self.writers[file], self.flows[file])
         else:
             companions.copy(file.path, self._new_file(file.path))
             yield {}
@@ -104,7 +114,7 @@ class Outputs:
     def _stage_companions(self) -> None:
         """Indexes and configurations follow the new types, and a folder's other files come along."""
         outputs, repeats = self.places.outputs, self.inputs.found.repeats
-        for path, content in companions.rewritten(self.inputs.found, self.edits).items():
+        for path, content in companions.rewritten(self.inputs.found, self.edits, outputs).items():
             with open(self._new_file(path), "wb") as file:
                 file.write(content)
             self.notes.append(f"Updated {outputs[path]} to match the new types")

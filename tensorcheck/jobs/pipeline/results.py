@@ -69,6 +69,7 @@ class TypesCast(NamedTuple):
 class TriedTensor(NamedTuple):
     file: str
     name: str
+    nonzero: int
     absmax: Number
     overflow: int
     flushed: int

@@ -5,8 +5,10 @@ from collections.abc import Collection, Generator, Sequence
 from typing import Any, NamedTuple
 
 from tensorcheck.checks.policy import Policy
+from tensorcheck.core import words
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.selection import Selected
+from tensorcheck.core.tensor import Tensor
 from tensorcheck.jobs.pipeline.flow import Flow, Question
 from tensorcheck.jobs.pipeline.readings import Readings
 from tensorcheck.jobs.pipeline.results import StepResult
@@ -18,6 +20,7 @@ class Settings(NamedTuple):
     check_each: bool = False
     numbered: bool = False  # Whether messages give a step's number.
     writes: bool = False
+    decodes: bool = False  # Whether quantized tensors become plain ones first.
 
 
 class Context(NamedTuple):
@@ -67,6 +70,15 @@ class NothingToChange(UsageError):
     pass
 
 
+def _refuse_quantized(tensors: Sequence[Tensor], label: str) -> None:
+    if opaque := [tensor.name for tensor in tensors if tensor.is_opaque]:
+        names = words.listing(opaque, most=2)
+        raise UsageError(f"{label} cannot change {names}: the quantization is not understood. Pass --exclude")
+    if quantized := [tensor.name for tensor in tensors if tensor.is_quantized]:
+        names, advice = words.listing(quantized, most=2), "Dequantize with cast --decode, or pass --exclude"
+        raise UsageError(f"{label} cannot change what is quantized: {names}. {advice}")
+
+
 class Changing(Step):
     """A clip or a cast."""
 
@@ -74,6 +86,7 @@ class Changing(Step):
 
     def chosen(self, flows: Sequence[Flow], context: Context) -> list[Flow]:
         reasons = {flow: self.reason_to_leave(flow, context.settings) for flow in flows}
+        _refuse_quantized([flow.tensor for flow in flows], context.label)
         if all(reasons.values()):
             what = "; ".join(sorted(set(filter(None, reasons.values()))))
             raise NothingToChange(f"{context.label} has nothing to change. What was selected is {what}")
@@ -83,6 +96,8 @@ class Changing(Step):
         role = flow.tensor.role
         if role == "index":
             return "an index, which never changes"
+        if role == "encoding":
+            return "a part of a quantized tensor, which never changes on its own"
         if not flow.dtype.inexact and not self.takes_integers:
             return "integer or bool, which a clip leaves alone"
         if flow.each.opted_in:

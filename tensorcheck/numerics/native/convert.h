@@ -74,3 +74,31 @@ KERNEL void unshuffle(const u8 *planes, u8 *out, size_t count, int size) {
     else if (size == 8) interleave(planes, out, count, 8);
     else interleave(planes, out, count, size);
 }
+
+/* Each byte stands for `per_byte` values, which its row of the table holds. Only a constant number is vectorised. */
+KERNEL void look_up(const u8 *restrict codes, size_t bytes, const f32 *restrict table, int per_byte, f32 *restrict out) {
+    for (size_t i = 0; i < bytes; i++) memcpy(out + i * per_byte, table + codes[i] * per_byte, 4 * per_byte);
+}
+
+KERNEL void rescale_group(f32 *restrict values, size_t count, float zero, float scale) {
+    for (size_t i = 0; i < count; i++) values[i] = (values[i] - zero) * scale;
+}
+
+/* Rows of `width` values. Each has `groups` scales and zero points, one for every `group` values. */
+typedef struct { const f32 *table, *scales, *zeros; size_t rows, width, group, groups; int per_byte; } Quantization;
+
+KERNEL void dequantize(const u8 *codes, f32 *out, const Quantization *q) {
+    const size_t bytes = q->width / q->per_byte;
+    for (size_t row = 0; row < q->rows; row++, codes += bytes, out += q->width) {
+        if (q->per_byte == 1) look_up(codes, bytes, q->table, 1, out);
+        else if (q->per_byte == 2) look_up(codes, bytes, q->table, 2, out);
+        else look_up(codes, bytes, q->table, q->per_byte, out);
+        const f32 *scales = q->scales + row * q->groups, *zeros = q->zeros ? q->zeros + row * q->groups : NULL;
+        for (size_t g = 0; g < q->groups && g * q->group < q->width; g++) {
+            const size_t count = MIN(q->group, q->width - g * q->group);
+            const float zero = zeros ? zeros[g] : 0;
+            if (count == 16) rescale_group(out + g * q->group, 16, zero, scales[g]);
+            else rescale_group(out + g * q->group, count, zero, scales[g]);
+        }
+    }
+}

@@ -14,6 +14,7 @@ COMPILE(narrow, (const u32 *x, void *out, size_t n, const Layout *layout, uint32
         (x, out, n, layout, beyond, overflows))
 COMPILE(scale, (const f32 *x, f32 *out, size_t n, double factor), (x, out, n, factor))
 COMPILE(compare, (const f32 *a, const f32 *b, size_t n, const Tolerance *t, Comparison *out), (a, b, n, t, out))
+COMPILE(dequantize, (const u8 *codes, f32 *out, const Quantization *q), (codes, out, q))
 COMPILE(unshuffle, (const u8 *x, u8 *out, size_t n, int size), (x, out, n, size))
 
 /* On a small block, handing the GIL over would cost more than the work. */
@@ -87,6 +88,20 @@ static PyObject *py_unshuffle(PyObject *self, PyObject *args) {
     return release(&x, &out, fits) ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *py_dequantize(PyObject *self, PyObject *args) {
+    Py_buffer codes, out, table, scales, zeros;
+    Py_ssize_t width, group;
+    if (!PyArg_ParseTuple(args, "y*w*y*y*y*nn", &codes, &out, &table, &scales, &zeros, &width, &group)) return NULL;
+    Quantization q = {table.buf, scales.buf, zeros.len ? zeros.buf : NULL, .width = width, .group = group};
+    q.per_byte = (int)(table.len / (256 * 4));
+    int fits = q.per_byte > 0 && width > 0 && group > 0 && width % q.per_byte == 0 && out.len / 4 >= width;
+    if (fits) q.rows = out.len / 4 / width, q.groups = scales.len / 4 / q.rows;
+    fits = fits && codes.len * q.per_byte * 4 == out.len && (!zeros.len || zeros.len == scales.len);
+    if (fits) RUN(dequantize, out.len, (codes.buf, out.buf, &q));
+    PyBuffer_Release(&table), PyBuffer_Release(&scales), PyBuffer_Release(&zeros);
+    return release(&codes, &out, fits) ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *py_compare(PyObject *self, PyObject *args) {
     Py_buffer a, b;
     Tolerance t;
@@ -109,7 +124,7 @@ static PyObject *py_instruction_set(PyObject *self, PyObject *args) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     METHOD(scan), METHOD(widen), METHOD(narrow), METHOD(scale), METHOD(unshuffle), METHOD(compare),
-    METHOD(instruction_set), {NULL},
+    METHOD(dequantize), METHOD(instruction_set), {NULL},
 };
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 

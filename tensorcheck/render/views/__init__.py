@@ -57,13 +57,15 @@ def page_of(report: Report[Any], options: ViewOptions) -> Page:
     findings, few = sorted(report.findings, key=lambda finding: finding.severity != "error"), options
     if report.command == "timeline":  # In the order of the run: the first are the cause, and the rest its spread.
         findings, few = list(report.findings), options._replace(top=-(-options.top // 4))
+    listed = complaints.of_findings(findings)
+    if options.top and report.command != "timeline":
+        listed = complaints.grouped(listed)
     sections: list[Page] = [
         [
             line(_VERDICTS[report.status], "  ", headline(report)),
             *(view.coverage(report) if report.body else []),
         ],
-        _listed(complaints.of_errors(report.errors), "error", options)
-        + _listed(complaints.of_findings(findings), "finding", few),
+        _listed(complaints.of_errors(report.errors), "error", options) + _listed(listed, "finding", few),
         view.details(report, options) if report.body else [],
         [dim(note) for note in first(report.notes, options)] + more(report.notes, "note", options),
     ]

@@ -1,13 +1,15 @@
 """How a comparison is shown."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from tensorcheck.core import words
 from tensorcheck.core.report import Report
-from tensorcheck.jobs.diff.results import Diff, WorstValue
-from tensorcheck.render.page import Page, Span, ViewOptions, dim, line
+from tensorcheck.jobs.diff.results import Diff, DiffEntry, WorstValue
+from tensorcheck.render.page import Column, Page, Span, Table, ViewOptions, dim, line
 from tensorcheck.render.views import first, more, tensors
 
+_MOST_IN_FULL = 3
 _MISMATCHES = {
     "extra": "only in A",
     "missing": "only in B",
@@ -38,18 +40,44 @@ def coverage(report: Report[Diff]) -> Page:
 
 def details(report: Report[Diff], options: ViewOptions) -> Page:
     moved = [entry for entry in report.body.tensors if entry.max_absolute]
-    shown = [entry for entry in moved if entry.different] or moved[:1]  # If all pass, the one that came nearest.
+    failing = {finding.tensor for finding in report.failures}
+    shown = [entry for entry in moved if entry.name in failing] or moved[:1]  # If all pass, the one that came nearest.
+    if len(shown) > _MOST_IN_FULL or (len(moved) > 1 and not failing):
+        return _table(shown if failing else moved, options)
     page: Page = []
     for entry in first(shown, options):
+        overall = f"relative L2 error {words.number(entry.relative_l2, 3)}, cosine {_cosine(entry)}"
         page += [
-            line(
-                Span(entry.name, "bold"),
-                f"  {words.shape(entry.shape)}, relative L2 error {words.number(entry.relative_l2, 3)}",
-            ),
+            line(Span(entry.name, "bold"), f"  {words.shape(entry.shape)}, {overall}"),
             line(f"largest absolute error {_worst(entry.max_absolute)}", indent=2),
             line(f"largest relative error {_worst(entry.max_relative)}", indent=2),
         ]
     return page + more(shown, "tensor", options)
+
+
+def _table(entries: Sequence[DiffEntry], options: ViewOptions) -> Page:
+    columns = [
+        Column("tensor", left=True),
+        Column("shape", left=True, spare=2),
+        Column("relative L2"),
+        Column("cosine"),
+    ]
+    columns.append(Column("largest error", spare=1))
+    rows = [
+        [
+            Span(entry.name),
+            Span(words.shape(entry.shape)),
+            Span(words.number(entry.relative_l2, 3)),
+            Span(_cosine(entry)),
+            Span(words.number(entry.max_absolute.error if entry.max_absolute else 0, 3)),
+        ]
+        for entry in first(entries, options)
+    ]
+    return [Table(columns, rows), *more(entries, "tensor", options)]
+
+
+def _cosine(entry: DiffEntry) -> str:
+    return "undefined" if entry.cosine is None else f"{entry.cosine:.6f}"
 
 
 def _worst(worst: WorstValue | None) -> str:

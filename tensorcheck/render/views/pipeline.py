@@ -37,6 +37,8 @@ def summary(report: Report[Pipelined]) -> str:
     targets = [target for step in body.steps if isinstance(step, Previewed) for target in step.targets]
     if len(targets) > 1 and (tight := [target.dtype for target in targets if target.overflow]):
         return f"some values overflow {words.listing(tight)}"
+    if len(targets) > 1 and (coarse := [target.dtype for target in targets if _wiped_out(target)]):
+        return f"most of some tensors becomes zero in {words.listing(coarse)}"
     if len(targets) > 1 and report.ok:
         return "every value fits every type"
     if report.ok:
@@ -158,6 +160,10 @@ def _losses(entry: Trial | TriedTensor, *, scaled: bool = False) -> Cells:
     return cells
 
 
+def _wiped_out(target: Trial) -> int:
+    return sum(2 * entry.flushed > entry.nonzero for entry in target.tensors)
+
+
 def _preview(step: Previewed, options: ViewOptions) -> Page:
     scaled = any(target.scaled_relative_error is not None for target in step.targets)
     columns = [Column("to", left=True), Column("size"), *map(Column, _losses(step.targets[0], scaled=scaled))]
@@ -168,7 +174,10 @@ def _preview(step: Previewed, options: ViewOptions) -> Page:
     few = options._replace(top=options.top and max(options.top // len(step.targets), 3))
     for target in step.targets:
         lossy = [entry for entry in target.tensors if entry.overflow or entry.max_error]
-        verdict = f"{words.count(len(target.exclude), 'tensor')} would overflow" if target.exclude else "fits"
+        harms = {"would overflow": len(target.exclude), "would become mostly zero": _wiped_out(target)}
+        verdict = (
+            ", ".join(f"{words.count(count, 'tensor')} {harm}" for harm, count in harms.items() if count) or "fits"
+        )
         page += [
             BLANK,
             line(Span(target.dtype, "bold"), f": {verdict}" if lossy else ": exact"),

@@ -28,6 +28,7 @@ SORT_KEYS: dict[str, Callable[[TensorEntry], Any]] = {
     "file": lambda entry: 0,
 }
 
+_ROLES = ("data", "optimizer", "encoding", "coordinate", "index", "counter")
 _STATISTICS = {"min": 4, "max": 4, "mean": 5, "std": 5, "absmax": 0, "l2": 0}  # With how spare each is.
 
 
@@ -43,6 +44,8 @@ def worst_first(files: Sequence[FileEntry], findings: Sequence[Finding], options
     listed = [(file.path, entry) for file in files for entry in file.tensors]
     key = SORT_KEYS[_sort_key(len(listed), options)]
     listed.sort(key=lambda item: key(item[1]))
+    if not options.sort:
+        listed.sort(key=lambda item: _ROLES.index(item[1].role))
     if rank:
         listed.sort(key=lambda item: rank.get((item[0], item[1].name), 2))
     prefixes = file_prefixes({file.path for file in files if file.tensors})
@@ -93,7 +96,15 @@ def table(rows: Sequence[Listed], files: Sequence[FileEntry], options: ViewOptio
 def remarks(files: Sequence[FileEntry]) -> Page:
     """Names what was let through or not looked at."""
     entries = [entry for file in files for entry in file.tensors if entry.allowed or entry.encoding or entry.same_as]
+    decoded: dict[str, list[str]] = {}
+    for entry in (entry for file in files for entry in file.tensors):
+        if entry.decoded:
+            decoded.setdefault(entry.decoded.encoding, []).append(entry.name)
     lists = {
+        "Decoded": [
+            f"{names[0] if len(names) == 1 else words.count(len(names), 'tensor')} ({how})"
+            for how, names in decoded.items()
+        ],
         "Allowed": [f"{entry.allowed} in {entry.name}" for entry in entries if entry.allowed],
         "Measured as stored": [f"{entry.name} ({entry.encoding})" for entry in entries if entry.encoding],
         "Skipped, as they are not numbers": [f"{item.name} ({item.reason})" for file in files for item in file.skipped],

@@ -4,11 +4,13 @@ import shlex
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from tensorcheck.checks.changes import CastEffect, Flushed
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import UsageError
-from tensorcheck.jobs.pipeline.flow import Flow
+from tensorcheck.jobs.pipeline.flow import Flow, Keeps
 from tensorcheck.jobs.pipeline.results import CastTensor, TypesCast
 from tensorcheck.jobs.pipeline.step import Changing, Context, HandOn, Outcome, Process
 from tensorcheck.numerics.cast import Overflow, cast
@@ -28,7 +30,7 @@ class Cast(Changing):
         self.target, self.overflow, self.title = target, overflow, f"cast to {target}"
 
     def run(self, flows: Sequence[Flow], context: Context) -> Process:
-        casts = {flow: self._changed(flow) for flow in self.chosen(flows, context) if flow.dtype is not self.target}
+        casts = {flow: self._changed(flow) for flow in self.chosen(flows, context) if self._applies_to(flow)}
         readings = yield HandOn([flow.measurement for flow in (*casts, *casts.values())], list(casts.values()))
         rows, evidence, excused = [], list[object](), []
         for old, new in casts.items():
@@ -44,10 +46,21 @@ class Cast(Changing):
                 excused.append(old.each)
         return Outcome(TypesCast(self.title, self.target.name, rows), evidence, excused=excused)
 
+    def _applies_to(self, flow: Flow) -> bool:
+        return (flow.tensor.stored.dtype if flow.packing else flow.dtype) is not self.target
+
     def _changed(self, flow: Flow) -> Flow:
-        fill = None if flow.missing is None else cast(flow.missing, flow.dtype, self.target, "error")
-        if fill and (fill.beyond is not None or not self.target.in_numpy):
-            flag = f"--exclude {shlex.quote(flow.name)}"
-            raise UsageError(f"{self.target} cannot hold {flow.name}'s fill value. Pass {flag}")
         change = partial(_cast, flow.dtype, self.target, self.overflow)
-        return flow.changed(self, change, self.target, fill.block if fill else None)
+        keeps = Keeps.VALID_RANGE if self.target.kind == "float" else Keeps.NOTHING
+        return flow.changed(self, change, self.target, self._fills(flow), keeps)
+
+    def _fills(self, flow: Flow) -> Array | None:
+        if flow.missing is None:
+            return None
+        target, tensor, fills = self.target, flow.tensor, cast(flow.missing, flow.dtype, self.target, "error")
+        if target.in_numpy and fills.beyond is None:
+            return fills.block
+        is_declared = not tensor.packing and (tensor.default_fill is None or flow.missing.size > 1)
+        if is_declared or not target.in_numpy or target.kind == "bool":
+            raise UsageError(f"{target} cannot hold {flow.name}'s fill value. Pass --exclude {shlex.quote(flow.name)}")
+        return np.array([target.lowest or target.largest], target.storage)

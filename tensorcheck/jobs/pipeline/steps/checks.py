@@ -41,7 +41,7 @@ class Assert(Step):
         readings = yield HandOn([flow.measurement for flow in flows])
         examined = {seen.each: seen for seen in readings.examined(flows)}
         norm, prefix = listing.totals(examined.values()).global_norm, f"step {context.number}, assert: "
-        return Outcome(evidence=list(apply_rule(self.rule, context.settings.policy, (), examined, norm, prefix)))
+        return Outcome(evidence=list(apply_rule(self.rule, context.settings.policy, (), examined, norm, {}, prefix)))
 
 
 class Print(Step):

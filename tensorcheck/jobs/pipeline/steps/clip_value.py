@@ -11,7 +11,7 @@ from tensorcheck.core import words
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import UsageError
-from tensorcheck.jobs.pipeline.flow import Flow
+from tensorcheck.jobs.pipeline.flow import Flow, Keeps
 from tensorcheck.jobs.pipeline.results import ClampedTensor, ValuesClipped
 from tensorcheck.jobs.pipeline.step import Changing, Context, HandOn, Outcome, Process, Step
 from tensorcheck.numerics.clip import clamp, stored_bounds, window
@@ -62,7 +62,7 @@ class ClipValue(Changing):
             check_broadcasts(self.low, flow.tensor.shape)
             check_broadcasts(self.high, flow.tensor.shape)
         bounds = {dtype: stored_bounds(self.low, self.high, dtype) for dtype in {flow.dtype for flow in chosen}}
-        clips = {flow: flow.changed(self, partial(_clamp, flow.dtype, *bounds[flow.dtype])) for flow in chosen}
+        clips = {flow: self._changed(flow, *bounds[flow.dtype]) for flow in chosen}
         questions = [flow.measurement for flow in (*clips, *clips.values())]
         readings = yield HandOn(questions, list(clips.values()), [_KeepsRange(self, chosen)])
         rows, evidence = [], uncoalesced(chosen, context)
@@ -71,6 +71,14 @@ class ClipValue(Changing):
             rows.append(ClampedTensor(old.path, old.name, old.tensor.size, readings.marks(new).total, before.absmax))
             evidence.append(Clamped(old.each, context.label, before.nonfinite - after.nonfinite))
         return Outcome(ValuesClipped(self.title, rows, sum(row.clipped for row in rows)), evidence)
+
+    def _changed(self, flow: Flow, low: Array, high: Array) -> Flow:
+        """Packed values stay packed, within the nearest bounds that their codes can hold."""
+        packing = flow.packing if low.size == high.size == 1 else None
+        if packing and (storable := packing.storable_range(low.item(), high.item())):
+            low, high = (np.array(end, flow.dtype.storage) for end in storable)
+            return flow.changed(self, partial(_clamp, flow.dtype, low, high), keeps=Keeps.CODES)
+        return flow.changed(self, partial(_clamp, flow.dtype, low, high))
 
 
 class _KeepsRange(Step):

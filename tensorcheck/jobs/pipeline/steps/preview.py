@@ -72,7 +72,7 @@ class Preview(Changing):
 
 def _stored_bytes(flows: Sequence[Flow]) -> int:
     files = {flow.each.file for flow in flows}
-    sizes = {(file, tensor.tie or tensor): tensor.nbytes for file in files for tensor in file.tensors}
+    sizes = {(file, tensor.tie or tensor): tensor.stored.nbytes for file in files for tensor in file.tensors}
     return sum(sizes.values())
 
 
@@ -80,13 +80,19 @@ def _trial(
     target: DType, size: int, stats: Mapping[Flow, Stats], plain: Mapping[Flow, Loss], scaled: Mapping[Flow, Loss]
 ) -> Trial:
     rows = [
-        TriedTensor(flow.path, flow.name, stats[flow].absmax, *_figures(loss, scaled.get(flow), stats[flow].norm))
+        TriedTensor(
+            flow.path,
+            flow.name,
+            flow.tensor.size - stats[flow].zeros - stats[flow].missing,
+            stats[flow].absmax,
+            *_figures(loss, scaled.get(flow), stats[flow].norm),
+        )
         for flow, loss in plain.items()
     ]
     total_scaled = reduce(Loss.merge, scaled.values()) if scaled else None
     return Trial(
         target.name,
-        size + sum(target.bytes_for(flow.tensor.size) - flow.tensor.nbytes for flow in plain),
+        size + sum(target.bytes_for(flow.tensor.size) - flow.tensor.stored.nbytes for flow in plain),
         *_figures(reduce(Loss.merge, plain.values()), total_scaled, Norm.over(stats.values())),
         exclude=[row.name for row in rows if row.overflow],
         tensors=sorted(rows, key=lambda row: (-row.overflow, -row.relative_error)),

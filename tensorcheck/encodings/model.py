@@ -1,0 +1,88 @@
+"""A model's tensors by name, wherever they lie, and what its configuration says of their quantization."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorcheck.core import boxes, limits, locations
+from tensorcheck.core.dtypes import Array
+from tensorcheck.core.errors import ReadError
+from tensorcheck.core.source import Fetcher
+from tensorcheck.core.tensor import Tensor, TensorFile
+from tensorcheck.formats.companions import QUANTIZATION_FILES
+from tensorcheck.numerics.decode import decode
+from tensorcheck.storage.stores import open_store
+
+_TELLING_KEYS = {"desc_act": "gptq", "w_bit": "awq"}
+_MOST_VALUES = 1 << 20  # In a table, a shape or a list of groups, which are read whole.
+
+
+class Scheme(NamedTuple):
+    method: str = ""  # Empty if nothing says.
+    bits: frozenset[int] = frozenset()
+    blocks: frozenset[tuple[int, ...]] = frozenset()  # Of the last axes.
+    variant: str = ""
+    rotates: bool = False  # Whether activations are transformed to match the weights.
+
+
+def json_beside(path: str, name: str) -> Mapping[str, Any]:
+    """Empty if there is none."""
+    with suppress(ReadError, OSError, ValueError, RecursionError):
+        store = open_store(locations.join(locations.parent(path), name))
+        content = json.loads(store.read(0, limits.JSON_HEADER_BYTES))
+        return content if isinstance(content, dict) else {}
+    return {}
+
+
+def _scheme_of(config: Mapping[str, Any]) -> Scheme:
+    groups = [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]
+    bits = [config.get("bits"), config.get("w_bit"), *(group.get("num_bits") for group in groups)]
+    blocks = [config.get("weight_block_size"), *(group.get("block_structure") for group in groups)]
+    blocks += [
+        (1, size) for each in (config, *groups) if (size := each.get("group_size") or each.get("q_group_size") or 0) > 0
+    ]
+    method = config.get("quant_method") or config.get("producer", {}).get("name")
+    if not method:
+        method = next((name for key, name in _TELLING_KEYS.items() if key in config), "unnamed")
+    variant = config.get("checkpoint_format") or config.get("format") or config.get("version") or ""
+    return Scheme(
+        method=str(method).lower(),
+        bits=frozenset(map(int, filter(None, bits))),
+        blocks=frozenset(tuple(map(int, block)) for block in blocks if block),
+        variant=str(variant).lower(),
+        rotates=bool(config.get("transform_config")),
+    )
+
+
+class Model:
+    def __init__(self, files: Sequence[TensorFile]) -> None:
+        self.files = files
+        self.tensors = {tensor.name: tensor for file in files for tensor in file.tensors}
+        self.subclasses = {name: kind for file in files for name, kind in file.subclasses.items()}
+
+    def get(self, *names: str) -> Tensor | None:
+        """The first that exists."""
+        return next((self.tensors[name] for name in names if name in self.tensors), None)
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        path = self.files[0].path
+        config = json_beside(path, "config.json")
+        try:
+            found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+            found = found or next(filter(None, (json_beside(path, name) for name in QUANTIZATION_FILES)), None)
+            return _scheme_of(found) if found else Scheme()
+        except (AttributeError, TypeError, ValueError):
+            return Scheme("unnamed")
+
+
+def values_of(tensor: Tensor) -> Array:
+    """All of a small tensor."""
+    limits.check(f"the size of {tensor.name}", tensor.size, _MOST_VALUES)
+    if not tensor.size:
+        return np.empty(0)
+    return np.array(decode(tensor.source.read(boxes.whole(tensor.shape), Fetcher()), tensor.dtype)).reshape(-1)

@@ -1,0 +1,118 @@
+"""Finds a model's quantized weights, and puts their values in the place of their codes."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from tensorcheck.core import words
+from tensorcheck.core.dtypes import FLOAT32
+from tensorcheck.core.errors import ReadError, UsageError, cause_of
+from tensorcheck.core.inventory import Fate, Item
+from tensorcheck.core.tensor import Encoded, Tensor, TensorFile
+from tensorcheck.encodings.layout import Layout, NotUnderstood
+from tensorcheck.encodings.layouts import LAYOUTS
+from tensorcheck.encodings.model import Model
+
+NOT_UNDERSTOOD = "quantized in a way that is not understood"
+
+_CODES = re.compile(r"(^|[._])(qweight|weight_packed|W_q|qdata|int_data|weight\._data|packed_weight)$")
+_SCALES_BESIDE_CODES = ("scale", "scales", "weight_scales", "codebooks", "SCB")
+_PART = re.compile(r"scale|zero|absmax|quant_|g_idx|codebook|_shape$|SCB$|weight_format|\.biases$")
+_OWN = re.compile(r"[^.]*$|weight\.|\.")  # Not a name in a module further in.
+_SCALE = re.compile(r"scale(s|_inv|_2|_input|_weight)?$|\.absmax$|\.SCB$")
+_CACHE_SCALE = re.compile(r"(^|\.)([qkv]|kv|prob)_(scale|zero_point)$")
+_INPUT_SMOOTHING = re.compile(r"pre_quant_scale$|act_pre_scale$")
+
+
+def decode(files: Sequence[TensorFile]) -> None:
+    model, modules = Model(files), set()
+    for file in files:
+        for position, tensor in enumerate(file.tensors):
+            if tensor.role != "data" or not tensor.size:
+                continue
+            try:
+                if layout := _layout_of(tensor, model):
+                    file.tensors[position] = _decoded(tensor, layout)
+                    modules.add(_module_of(layout.name))
+            except (ReadError, OSError) as error:
+                file.fail(tensor.name, f"its quantization cannot be read: {cause_of(error)}")
+            except (NotUnderstood, ValueError, LookupError, TypeError, ArithmeticError):
+                tensor.is_opaque, tensor.encoding = True, NOT_UNDERSTOOD
+                modules.add(_module_of(tensor.name))
+    parts = {name for file in files for tensor in file.tensors if tensor.encoded for name in tensor.encoded.parts}
+    for file in files:
+        for tensor in file.tensors:
+            if tensor.encoded or tensor.is_opaque:
+                continue
+            if tensor.name in parts or _belongs_to_quantization(tensor, modules, model):
+                tensor.role, tensor.is_scale = "encoding", bool(_SCALE.search(tensor.name))
+        if opaque := [tensor.name for tensor in file.tensors if tensor.is_opaque]:
+            file.notes.append(
+                f"{file.path}: measured as stored, being {NOT_UNDERSTOOD}: {words.listing(opaque, most=3)}"
+            )
+
+
+def _layout_of(tensor: Tensor, model: Model) -> Layout | None:
+    for recognise in LAYOUTS:
+        if layout := recognise(tensor, model):
+            return layout
+    if _looks_quantized(tensor, model):
+        raise NotUnderstood
+    return None
+
+
+def _looks_quantized(tensor: Tensor, model: Model) -> bool:
+    """A float weight of 16 bits or more never does, whatever lies beside it, unless it is bitsandbytes' one column."""
+    name, is_weight = tensor.name, tensor.name.endswith(("weight", ".codes"))
+    if tensor.dtype.inexact and tensor.dtype.bits > 8:
+        is_column = is_weight and tensor.shape[1:] == (1,)
+        return is_column and (bool(model.get(f"{name}.absmax")) or model.scheme.method == "bitsandbytes")
+    if _CODES.search(name):
+        return True
+    stem = name.rpartition(".")[0]
+    has_scales = any(model.get(f"{stem}.{each}") for each in _SCALES_BESIDE_CODES) or model.get(f"{name}.absmax")
+    return is_weight and len(tensor.shape) > 1 and bool(has_scales or model.scheme.method)
+
+
+def _decoded(codes: Tensor, layout: Layout) -> Tensor:
+    parts = [part for part in (*layout.scales, *layout.others) if part]
+    tie = codes.tie and (codes.tie, *(part.tie or part.name for part in parts))
+    encoded = Encoded(codes, layout.name, layout.label, frozenset(part.name for part in parts), layout.scales)
+    return Tensor(codes.name, FLOAT32, layout.source, tie=tie, origin=codes.origin, encoded=encoded)
+
+
+def _module_of(name: str) -> str:
+    """The start of the names of a weight's parts."""
+    module, dot, last = name.rpartition(".")
+    return module + dot if last.startswith(("weight", "qweight", "W_q", "codes")) else name.removesuffix(".qdata")
+
+
+def _belongs_to_quantization(tensor: Tensor, modules: Collection[str], model: Model) -> bool:
+    name = tensor.name
+    if not _PART.search(name):
+        return False
+    if _CACHE_SCALE.search(name) and (tensor.size == 1 or tensor.shape[1:] == (1, 1)):
+        return bool(modules or model.scheme.method)
+    cuts = [0, *(at + offset for at, char in enumerate(name) if char in "._" for offset in (0, 1))]
+    return any(name[:cut] in modules and _OWN.match(name[cut:]) and _PART.search(name[cut:]) for cut in cuts)
+
+
+def fold(files: Sequence[TensorFile]) -> None:
+    """Makes the quantized tensors plain ones under their own names, and drops their scales."""
+    tensors = [tensor for file in files for tensor in file.tensors]
+    if opaque := [tensor.name for tensor in tensors if tensor.is_opaque]:
+        raise UsageError(f"{words.listing(opaque, most=2)} cannot be decoded, being {NOT_UNDERSTOOD}")
+    for file in files:
+        if not any(tensor.is_quantized or tensor.role == "encoding" for tensor in file.tensors):
+            continue
+        if Model([file]).scheme.rotates or any(_INPUT_SMOOTHING.search(tensor.name) for tensor in file.tensors):
+            raise UsageError(f"{file.path} cannot be decoded: its weights are only right for transformed activations")
+        file.others += [
+            Item(Fate.LEFT_OUT, file.path, t.name, "folded in") for t in file.tensors if t.role == "encoding"
+        ]
+        file.tensors = [
+            replace(tensor, name=tensor.decoded_name, encoded=None, origin=None) if tensor.is_quantized else tensor
+            for tensor in file.tensors
+            if tensor.role != "encoding"
+        ]
+        file.is_outdated = True

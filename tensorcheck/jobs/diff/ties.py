@@ -1,0 +1,39 @@
+"""A tied tensor that one side saved once is compared under each name that the other side has for it."""
+
+import re
+from collections.abc import Mapping
+
+from tensorcheck.core.selection import Selected
+
+_HEAD = re.compile(r"(^|\.)lm_head\.weight$")
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|shared)\.weight$")
+
+
+def stand_ins(own: Mapping[str, Selected], other: Mapping[str, Selected]) -> dict[str, str]:
+    """For names that only `own` has: the name under which `other` holds the same tensor."""
+    lone = [name for name in own if name not in other]
+    if not lone:
+        return {}
+    shared = [name for name in own if name in other]
+    by_tie = {(own[name].file, own[name].tensor.tie, own[name].tensor.shape): name for name in shared}
+    by_stored_name = {each.tensor.name: name for name, each in other.items()}
+    files = {each.file for each in other.values()}
+    declared = {name: by_stored_name.get(kept) for file in files for name, kept in file.ties.items()}
+    found = {}
+    for name in lone:
+        file, tensor = own[name].file, own[name].tensor
+        twin = by_tie.get((file, tensor.tie, tensor.shape)) if tensor.tie else None
+        if twin := twin or declared.get(name) or (_HEAD.search(name) and _tied_embedding(own[name], other)):
+            found[name] = twin
+    return found
+
+
+def _tied_embedding(head: Selected, other: Mapping[str, Selected]) -> str | None:
+    """transformers ties the two unless the configuration says otherwise."""
+    from tensorcheck.encodings.model import json_beside
+
+    for name, each in other.items():
+        if _EMBEDDING.search(name) and each.tensor.shape == head.tensor.shape:
+            config = json_beside(each.file.path, "config.json") or json_beside(head.file.path, "config.json")
+            return name if config and config.get("tie_word_embeddings", True) else None
+    return None

@@ -1,0 +1,68 @@
+"""Where a variable's missing values are."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorcheck.core import boxes
+from tensorcheck.core.dtypes import Array
+from tensorcheck.core.source import Fetcher
+from tensorcheck.core.tensor import Tensor
+from tensorcheck.measure.engine import read_block
+from tensorcheck.numerics.decode import is_missing
+from tensorcheck.numerics.pattern import Marks
+from tensorcheck.numerics.stats import Stats
+
+
+class Absences(NamedTuple):
+    last_steps: int = 0  # How many at the end of the time axis hold nothing.
+    default_fills: Marks = Marks()
+
+
+def _may_stop_early(tensor: Tensor, stats: Stats) -> bool:
+    if not (tensor.has_time and tensor.shape and stats.finite) or (tensor.gaps and tensor.gaps.is_loss):
+        return False
+    return (stats.missing + (stats.nan if tensor.nan_is_fill else 0)) * tensor.shape[0] >= tensor.size
+
+
+def _may_hold_default_fill(tensor: Tensor, stats: Stats) -> bool:
+    return tensor.stored.default_fill is not None and stats.missing > 0 and stats.finite > 0
+
+
+def may_have_absences(tensor: Tensor, stats: Stats) -> bool:
+    return _may_stop_early(tensor, stats) or _may_hold_default_fill(tensor, stats)
+
+
+def absences(tensor: Tensor, stats: Stats) -> Absences:
+    return Absences(
+        _empty_last_steps(tensor) if _may_stop_early(tensor, stats) else 0,
+        _default_fills(tensor.stored) if _may_hold_default_fill(tensor, stats) else Marks(),
+    )
+
+
+def _is_present(tensor: Tensor, block: Array) -> Array:
+    present = block == block if tensor.nan_is_fill else np.ones(block.shape, bool)
+    return np.asarray(present if tensor.missing is None else present & ~is_missing(block, tensor.missing))
+
+
+def _empty_last_steps(tensor: Tensor) -> int:
+    """Reads from the end, so that a healthy variable costs one block."""
+    source, fetcher, (steps, *rest) = tensor.source, Fetcher(), tensor.shape
+    for start in reversed(range(0, steps, source.tile[0])):
+        stop, filled = min(start + source.tile[0], steps), 0
+        for box in boxes.grid((slice(start, stop), *boxes.whole(tuple(rest))), source.tile):
+            present = _is_present(tensor, read_block(source, box, fetcher))
+            if (held := np.flatnonzero(present.reshape(len(present), -1).any(axis=1))).size:
+                filled = max(filled, box[0].start + int(held[-1]) + 1)
+            if filled == stop:
+                break
+        if filled:
+            return steps - filled
+    return steps
+
+
+def _default_fills(stored: Tensor) -> Marks:
+    marks, fetcher, fill = Marks(), Fetcher(), np.array(stored.default_fill, stored.dtype.storage)
+    for box in stored.source.blocks():
+        marks = marks.merge(Marks.of(read_block(stored.source, box, fetcher) == fill, box))
+    return marks
