@@ -1,4 +1,4 @@
-"""Makes the input that a file name describes: DTYPE-SIZE[-TENSORS][-TRAIT].EXTENSION."""
+"""Makes the input that a file name describes: DTYPE-SIZE[-TENSORS][-TRAIT].EXTENSION, or SCHEME-LAYERS."""
 
 import re
 import sys
@@ -22,8 +22,26 @@ def values_for(dtype, size, trait):
     return np.resize((piece * 30 if dtype.kind == "i" else piece).astype(dtype), count)
 
 
+def quantized(scheme, layers):
+    """Weights of 4,096 by 4,096: fp8 with a scale for each block of 128 by 128, or int4 in groups of 128."""
+    weight = np.random.default_rng(0).standard_normal((4096, 4096), np.float32)
+    if scheme == "fp8":
+        parts = {"": weight.astype("float8_e4m3fn"), "_scale_inv": np.abs(weight[:32, :32]).copy()}
+    else:
+        codes = np.clip(np.rint(2 * weight) + 8, 0, 15).astype(np.uint8)
+        parts = {
+            "_packed": (codes[:, ::2] | codes[:, 1::2] << 4).view(np.int32),
+            "_scale": np.abs(weight[:, :32]).astype("bfloat16"),
+            "_shape": np.array(weight.shape),
+        }
+    return {f"layers.{i}.weight{ending}": part for i in range(layers) for ending, part in parts.items()}
+
+
 def make(path):
     dtype, size, *rest = path.stem.split("-")
+    if dtype in ("fp8", "int4"):
+        save_file(quantized(dtype, layers=int(size)), path, {"format": "pt"})
+        return
     tensors = int(rest.pop(0)) if rest and rest[0].isdigit() else 1
     values = values_for(np.dtype(dtype), size, "".join(rest))
     parts = {f"layers.{i}.weight": part for i, part in enumerate(values.reshape(tensors, -1, 1024))}

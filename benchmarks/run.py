@@ -50,6 +50,15 @@ def types(folder, rounds):
         row(title, *cost(ours), ratio(ours, floor), ratio(ours, float32))
 
 
+def quantized(folder, rounds):
+    heading("2³⁰ values in 64 weights", "time", "memory", "over bfloat16")
+    names = {"bfloat16": "bfloat16-2G-64", "fp8, a scale for each block": "fp8-64", "packed int4": "int4-64"}
+    commands = {title: tensorcheck("scan", input_file(folder, f"{name}.safetensors")) for title, name in names.items()}
+    timings = race(commands, rounds)
+    for title, timing in timings.items():
+        row(title, *cost(timing), ratio(timing, timings["bfloat16"]))
+
+
 def peers(folder, rounds):
     heading("1 GiB float32, 32 tensors", "time", "memory", "over our scan of safetensors")
     path, checkpoint = (input_file(folder, f"float32-1G-32.{extension}") for extension in ("safetensors", "pt"))
@@ -137,7 +146,7 @@ def scale(folder, rounds):
     row("200,000 tensors, as JSON", *cost(many), "20,000 tensors", ratio(many, few))
 
 
-SUITES = {suite.__name__: suite for suite in [scan, types, peers, write, diff, gradcheck, scale]}
+SUITES = {suite.__name__: suite for suite in [scan, types, quantized, peers, write, diff, gradcheck, scale]}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

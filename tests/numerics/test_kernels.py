@@ -94,3 +94,20 @@ def test_unshuffle_transposes_the_byte_planes(kernel, size):
     got = np.empty(wanted.size, np.uint8)
     kernel.unshuffle(wanted.T.flatten(), got, size)
     assert got.tobytes() == wanted.tobytes()
+
+
+@pytest.mark.parametrize("per_byte", [1, 2, 4, 8])
+@pytest.mark.parametrize(("width", "group"), [(8, 8), (40, 16), (264, 128), (24, 1)])
+def test_dequantize_is_table_less_zero_times_scale(kernel, per_byte, width, group):
+    random, cells = np.random.default_rng(0), -(-width // group)
+    codes = unaligned(random.integers(0, 256, 3 * width // per_byte, np.uint8), 1)
+    table, scales, zeros = (random.random(shape, np.float32) for shape in ((256, per_byte), (3, cells), (3, cells)))
+    looked_up, cell, none = table[codes].reshape(3, width), np.arange(width) // group, np.empty(0, np.float32)
+    for factors, wanted in (
+        ((none, none), looked_up),
+        ((scales, none), looked_up * scales[:, cell]),
+        ((scales, zeros), (looked_up - zeros[:, cell]) * scales[:, cell]),
+    ):
+        out = np.empty((3, width), np.float32)
+        kernel.dequantize(codes, out, table, *factors, width, group)
+        np.testing.assert_array_equal(out, wanted)

@@ -35,3 +35,24 @@ def test_names_stay_text():
         assert "\x1b" not in shown
         assert "##[" not in shown
     assert not any(line.lstrip().startswith("::") for line in piped.splitlines())
+
+
+def test_a_family_of_like_findings_is_one_line(text):
+    np.savez("m.npz", **{f"layers.{i}.weight": [np.nan] for i in range(12)}, other=[np.inf])
+    failures = [line for line in text("scan", "m.npz").out.splitlines() if line.startswith("fail ")]
+    assert len(failures) == 2
+    assert "layers.*.weight: 12 tensors, such as layers.0.weight" in failures[0]
+    assert text("scan", "m.npz", "--top", 0).out.count("fail ") == 13
+
+
+def test_data_comes_first(text):
+    np.savez("m.npz", step=np.int64(10**6), w=np.float32([0.1]))
+    shown = text("scan", "m.npz").out
+    assert shown.index("\nw ") < shown.index("\nstep ")
+
+
+@pytest.mark.parametrize("targets", ["int8", "int8,int16"])
+def test_a_cast_that_wipes_out_a_tensor_does_not_fit(text, targets):
+    np.save("w.npy", np.float32([0.01, 0.02, 0.03, 2]))
+    shown = text("cast", "w.npy", "--to", targets).out
+    assert ("fits" in shown, "mostly zero" in shown) == (False, True)

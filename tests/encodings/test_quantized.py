@@ -1,0 +1,142 @@
+import json
+from pathlib import Path
+
+import layouts
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+NORM = np.ones(4, np.float32)
+
+
+def save(folder, parts, config=None):
+    Path(folder).mkdir(exist_ok=True)
+    tensors = {f"up.{name}": part for name, part in parts.items()}
+    save_file(tensors | {"norm.weight": NORM}, f"{folder}/model.safetensors")
+    fields = {"dtype": "float32"} | ({"quantization_config": config} if config else {})
+    Path(folder, "config.json").write_text(json.dumps(fields))
+
+
+@pytest.mark.parametrize("layout", layouts.LAYOUTS)
+def test_a_layout_is_measured_compared_and_decoded_by_its_values(cli, layout):
+    parts, values, config = layout()
+    save("q", parts, config)
+    save("plain", {"weight": np.ascontiguousarray(values, np.float32)})
+    scanned = cli("scan", "q", "--strict")
+    name, codes = next(iter(parts.items()))
+    entry = scanned.tensors[f"up.{name}"]
+    assert (scanned.code, entry["dtype"], entry["shape"]) == (0, codes.dtype.name, list(codes.shape))
+    assert (entry["decoded"]["name"], entry["decoded"]["shape"]) == ("up.weight", list(values.shape))
+    assert (entry["min"], entry["max"], entry["elements"]) == (values.min(), values.max(), values.size)
+    assert {scanned.tensors[f"up.{part}"]["role"] for part in parts if part != name} == {"encoding"}
+    for norm in ("l2", "global_norm"):
+        assert scanned.totals[norm] == pytest.approx(np.hypot(np.linalg.norm(values.astype("f8")), 2))
+    assert cli("diff", "q", "plain", "--strict").code == 0
+    assert cli("cast", "q", "--decode", "--to", "fp64", "-o", "out").code == 0
+    decoded = load_file("out/model.safetensors")
+    assert decoded.keys() == {"up.weight", "norm.weight"}
+    np.testing.assert_array_equal(decoded["up.weight"], values)
+    assert json.loads(Path("out/config.json").read_text()) == {"dtype": "float64"}
+
+
+@pytest.mark.parametrize("layout", [layouts.fp8_blocks, layouts.gptq, layouts.bitsandbytes_4bit])
+@pytest.mark.parametrize(
+    "change", ["clip --global-norm 1", "clip --value -1 1", "cast --to bf16", "cast --to fp16 --all"]
+)
+def test_a_change_to_quantized_weights_is_refused(cli, layout, change):
+    parts, _, config = layout()
+    save("q", parts, config)
+    outcome = cli(*change.split(), "q", "-o", "out")
+    assert (outcome.code, "--decode" in outcome.said, Path("out").exists()) == (2, True, False)
+
+
+def test_the_rest_of_a_quantized_model_can_be_cast_and_its_scales_stay(cli):
+    parts, _, _ = layouts.packed_int4()
+    save("q", parts)
+    assert cli("cast", "q", "--to", "fp16", "--all", "--exclude", "*_packed", "-o", "out").code == 0
+    written = load_file("out/model.safetensors")
+    assert written["norm.weight"].dtype == np.float16
+    for name, part in parts.items():
+        np.testing.assert_array_equal(written[f"up.{name}"], part, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("layout", "part", "value"),
+    [
+        (layouts.fp8_blocks, "weight_scale_inv", np.inf),
+        (layouts.fp8_blocks, "weight_scale_inv", 3e38),
+        (layouts.mxfp4, "weight_scale", 255),
+        (layouts.nvfp4, "weight_global_scale", 0),
+        (layouts.bitsandbytes_4bit, "weight.nested_absmax", np.nan),
+    ],
+)
+def test_a_broken_scale_is_named_as_the_cause(cli, layout, part, value):
+    parts, _, config = layout()
+    parts[part].flat[0] = value
+    save("q", parts, config)
+    outcome = cli("scan", "q")
+    assert (outcome.code, f"because its scale up.{part} " in outcome.said) == (1, True)
+
+
+def test_a_nan_code_is_not_blamed_on_its_scale(cli):
+    parts, _, config = layouts.fp8_blocks()
+    parts["weight"][3, 70] = np.nan
+    save("q", parts, config)
+    outcome = cli("scan", "q")
+    assert (outcome.tensors["up.weight"]["first_nonfinite"], "scale" in outcome.said) == ([3, 70], False)
+
+
+def test_zero_scales_warn_and_zero_codes_can_be_forbidden(cli):
+    parts, _, _ = layouts.packed_int8()
+    save("scales", parts | {"weight_scale": 0 * parts["weight_scale"]})
+    save("cache", parts | {"k_scale": np.float32([0])})
+    save("codes", parts | {"weight_packed": 0 * parts["weight_packed"]})
+    for folder in ("scales", "cache"):
+        assert [finding["rule"] for finding in cli("scan", folder).report["findings"]] == ["zero-scale"]
+    assert cli("scan", "codes", "--strict").code == 0
+    assert cli("scan", "codes", "--forbid", "all-zero").said == "every stored code is zero"
+
+
+def test_a_float_weight_beside_a_scale_is_not_quantized(cli):
+    save("m", {"weight": np.ones((2, 2), ml_dtypes.bfloat16), "weight_scale": np.float32([5])})
+    outcome = cli("scan", "m")
+    assert (outcome.tensors["up.weight"]["max"], outcome.tensors["up.weight_scale"]["role"]) == (1, "data")
+
+
+def test_what_is_not_understood_is_measured_as_stored_and_never_changed(cli):
+    parts, _, config = layouts.gptq()
+    save("q", parts, config | {"checkpoint_format": "marlin"})
+    outcome = cli("scan", "q")
+    entry = outcome.tensors["up.qweight"]
+    assert (entry["max"], "not understood" in entry["encoding"]) == (parts["qweight"].max(), True)
+    assert cli("clip", "q", "--global-norm", 1, "-o", "out").code == 2
+    assert cli("cast", "q", "--decode", "--to", "bf16", "-o", "out").code == 2
+
+
+def test_as_stored(cli):
+    parts, _, _ = layouts.int8_channels()
+    save("q", parts)
+    entry = cli("scan", "q", "--as-stored").tensors["up.weight"]
+    assert (entry["max"], "decoded" in entry) == (parts["weight"].max(), False)
+
+
+def test_scales_in_another_shard(cli):
+    parts, values, _ = layouts.packed_int8()
+    Path("q").mkdir()
+    places = {name: f"model-0000{1 + (name != 'weight_packed')}-of-00002.safetensors" for name in parts}
+    for shard in set(places.values()):
+        save_file({name: part for name, part in parts.items() if places[name] == shard}, f"q/{shard}")
+    Path("q/model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert cli("scan", "q").tensors["weight_packed"]["max"] == values.max()
+    assert cli("cast", "q", "--decode", "--to", "fp32", "-o", "out").code == 0
+    index = json.loads(Path("out/model.safetensors.index.json").read_text())
+    assert index == {"weight_map": {"weight": places["weight_packed"]}, "metadata": {"total_size": 4 * values.size}}
+
+
+def test_a_weight_of_several_blocks(cli, kernel):
+    stored = layouts.codes(-16, 17, (1100, 1000)).astype(ml_dtypes.float8_e4m3fn)
+    scale = layouts.scales(9, 8)
+    save("q", {"weight": stored, "weight_scale_inv": scale}, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+    save("plain", {"weight": stored.astype("f4") * np.kron(scale, np.ones((128, 128), "f4"))[:1100, :1000]})
+    assert cli("diff", "q", "plain").code == 0

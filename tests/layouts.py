@@ -1,0 +1,130 @@
+"""Small quantized weights, each with the values that it stands for, worked out element by element."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+
+ROWS, COLUMNS = 24, 96
+FP4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+
+
+def codes(low, high, shape=(ROWS, COLUMNS)):
+    return np.random.default_rng(high + sum(shape)).integers(low, high, shape)
+
+
+def scales(*shape):
+    """Their products with codes are exact in float32."""
+    return (codes(1, 32, shape) / 64).astype(np.float32)
+
+
+def spread(grid, rows, columns):
+    return np.repeat(np.repeat(grid, rows, 0), columns, 1)[:ROWS, :COLUMNS]
+
+
+def words(values, bits, order=None):
+    """Packs the last axis into int32, the first value in the lowest bits."""
+    groups = values.reshape(*values.shape[:-1], -1, 32 // bits)[..., order or slice(None)]
+    return np.ascontiguousarray((groups << bits * np.arange(32 // bits)).sum(-1).astype(np.uint32).view(np.int32))
+
+
+def pairs(values):
+    return (values[..., ::2] | values[..., 1::2] << 4).astype(np.uint8)
+
+
+def fp8_blocks():
+    stored, scale = codes(-16, 17).astype(ml_dtypes.float8_e4m3fn), scales(2, 2)
+    config = {"quant_method": "fp8", "weight_block_size": [16, 64]}
+    return {"weight": stored, "weight_scale_inv": scale}, stored.astype("f4") * spread(scale, 16, 64), config
+
+
+def int8_channels():
+    stored, scale, zero = codes(-128, 128).astype("i1"), scales(ROWS, 1), codes(-9, 9, (ROWS, 1))
+    parts = {"weight": stored, "weight_scale": scale, "weight_zero_point": zero.astype("i1")}
+    return parts, (stored - zero) * scale, None
+
+
+def packed_int4():
+    levels, scale, zero = codes(0, 16), scales(ROWS, 3), codes(0, 16, (ROWS, 3))
+    parts = {
+        "weight_packed": words(levels, 4),
+        "weight_scale": scale,
+        "weight_zero_point": words(zero.T, 4).T.copy(),
+        "weight_shape": np.array([ROWS, COLUMNS]),
+    }
+    return parts, (levels - spread(zero, 1, 32)) * spread(scale, 1, 32), None
+
+
+def packed_int8():
+    levels, scale = codes(0, 256), scales(ROWS, 1)
+    parts = {"weight_packed": words(levels, 8), "weight_scale": scale, "weight_shape": np.array([ROWS, COLUMNS])}
+    return parts, (levels - 128) * scale, None
+
+
+def nvfp4():
+    levels, scale = codes(0, 16), codes(1, 16, (ROWS, 6)).astype(ml_dtypes.float8_e4m3fn)
+    parts = {"weight_packed": pairs(levels), "weight_scale": scale, "weight_global_scale": np.float32([8])}
+    return parts, FP4[levels] * spread(scale.astype("f4"), 1, 16) / 8, None
+
+
+def mxfp4():
+    levels, powers = codes(0, 16), codes(120, 130, (ROWS, 3))
+    parts = {"weight_packed": pairs(levels), "weight_scale": powers.astype("u1")}
+    return parts, FP4[levels] * spread(2.0 ** (powers - 127), 1, 32), None
+
+
+def mxfp4_blocks():
+    parts, values, _ = mxfp4()
+    blocks = parts["weight_packed"].reshape(1, ROWS, 3, 16)
+    return {"weight_blocks": blocks, "weight_scales": parts["weight_scale"][None]}, values.T[None], None
+
+
+def gptq():
+    levels, scale, zero = codes(0, 16), scales(ROWS, 3), codes(1, 16, (ROWS, 3))
+    groups = np.random.default_rng(0).permutation(COLUMNS) // 32
+    parts = {
+        "qweight": words(levels, 4).T.copy(),
+        "scales": scale.T.astype("f2", order="C"),
+        "qzeros": words(zero.T - 1, 4),
+        "g_idx": groups.astype("i4"),
+    }
+    return parts, (levels - zero[:, groups]) * scale[:, groups], {"quant_method": "gptq", "bits": 4, "group_size": 32}
+
+
+def awq():
+    levels, scale, zero = codes(0, 16), scales(ROWS, 3), codes(0, 16, (ROWS, 3))
+    order = [0, 2, 4, 6, 1, 3, 5, 7]
+    parts = {
+        "qweight": words(levels.T, 4, order),
+        "scales": scale.T.astype("f2", order="C"),
+        "qzeros": words(zero.T, 4, order),
+    }
+    return parts, (levels - spread(zero, 1, 32)) * spread(scale, 1, 32), {"quant_method": "awq", "version": "gemm"}
+
+
+def bitsandbytes_int8():
+    stored, scale = codes(-127, 128).astype("i1"), scales(ROWS)
+    return {"weight": stored, "SCB": 127 * scale}, stored * scale[:, None], None
+
+
+def bitsandbytes_4bit():
+    """Double quantization, with the codes kept in a float type."""
+    levels, table = codes(0, 16).ravel(), np.linspace(-1, 0.875, 16, dtype="f4")
+    inner, outer, outer_table = codes(0, 256, (36,)), scales(3), np.arange(256, dtype="f4") / 256
+    state = {"shape": [ROWS, COLUMNS], "blocksize": 64, "nested_blocksize": 16, "nested_offset": 0.5}
+    parts = {
+        "weight": (levels[::2] << 4 | levels[1::2]).astype("u1").view(ml_dtypes.bfloat16)[:, None],
+        "weight.absmax": inner.astype("u1"),
+        "weight.quant_map": table,
+        "weight.nested_absmax": outer,
+        "weight.nested_quant_map": outer_table,
+        "weight.quant_state.bitsandbytes__nf4": np.frombuffer(json.dumps(state).encode(), "u1"),
+    }
+    absmax = outer_table[inner] * np.repeat(outer, 16)[:36] + 0.5
+    return parts, (table[levels] * np.repeat(absmax, 64)).reshape(ROWS, COLUMNS), None
+
+
+LAYOUTS = [
+    *(fp8_blocks, int8_channels, packed_int4, packed_int8, nvfp4, mxfp4, mxfp4_blocks),
+    *(gptq, awq, bitsandbytes_int8, bitsandbytes_4bit),
+]
