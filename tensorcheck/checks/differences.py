@@ -18,6 +18,15 @@ if TYPE_CHECKING:
     from tensorcheck.numerics.difference import Difference
 
 
+# The proleptic calendar, which xarray writes, is the standard one since 1582.
+_CALENDAR_SYNONYMS = {
+    "gregorian": "standard",
+    "proleptic_gregorian": "standard",
+    "365_day": "noleap",
+    "366_day": "all_leap",
+}
+
+
 class Unpaired(NamedTuple):
     name: str
     each: Selected
@@ -126,8 +135,14 @@ def _is_same(a: str | Array, b: str | Array) -> bool:
     return np.array_equal(a, b, equal_nan=True)
 
 
+def _calendar(labels: Labels) -> str:
+    name = (labels.calendar or "standard").lower()
+    return _CALENDAR_SYNONYMS.get(name, name)
+
+
 def labels(pair: Labelled, policy: Policy) -> Iterator[Breach]:
     said: list[tuple[str, str | Array | None, str | Array | None]] = [("its unit", pair.a.units, pair.b.units)]
+    said.append(("its calendar", _calendar(pair.a), _calendar(pair.b)))
     if pair.a.dimensions and pair.b.dimensions:
         said.append(("the order of its dimensions", ", ".join(pair.a.dimensions), ", ".join(pair.b.dimensions)))
     for name in sorted({*pair.a.numbers, *pair.b.numbers} - ENCODING_ATTRIBUTES):

@@ -13,6 +13,7 @@ from tensorcheck.core.wide import Number
 
 _OUTLIER_FACTOR = 10**6  # Over the file's typical tensor, and over 1.
 _ABSURD = 1e30
+_USUAL_FILL = (0.999999e20, 1.000001e20)
 _MASK = re.compile("mask", re.IGNORECASE)  # These hold a type's lowest value on purpose.
 _OFTEN_ZERO = re.compile("bias|running_mean|moving_mean|beta|mask", re.IGNORECASE)
 _WEIGHT = re.compile(r"weight|kernel|blocks$|qdata$")
@@ -70,6 +71,8 @@ def _is_absurd(seen: Examined) -> bool:
     """Doubles may really be this large, if they all are."""
     stats = seen.stats
     is_uniform = max(stats.low, -stats.high) * _OUTLIER_FACTOR > stats.absmax
+    if _USUAL_FILL[0] < stats.absmax < _USUAL_FILL[1]:
+        return True
     return stats.absmax >= _ABSURD and not (seen.tensor.dtype.part.bits > 32 and is_uniform)
 
 

@@ -1,6 +1,5 @@
 """The rules on NaN, Inf and values that are not there. They hold for every tensor."""
 
-import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -116,13 +115,16 @@ def only_fill(seen: Examined, policy: Policy) -> Iterator[Breach]:
 
 def stops_early(seen: Examined, policy: Policy) -> Iterator[Breach]:
     if empty := seen.absences.last_steps:
-        steps = seen.tensor.shape[0]
+        steps = seen.tensor.shape[seen.tensor.time_axis or 0]
         yield warning(seen.each, f"it stops after {steps - empty:,} of {steps:,} steps: the rest is missing")
 
 
 def default_fill(seen: Examined, policy: Policy) -> Iterator[Breach]:
     total, first = seen.absences.default_fills
-    if first is not None and total > seen.absences.last_steps * math.prod(seen.tensor.shape[1:]):
+    if first is None:
+        return
+    per_step = seen.tensor.size // seen.tensor.shape[seen.tensor.time_axis or 0]
+    if total > seen.absences.last_steps * per_step:  # Those at the end are told of already.
         fill = f"netCDF's default fill {words.number(seen.tensor.stored.default_fill, 6)}, which it does not declare"
         yield warning(seen.each, f"{words.count(total, 'value')} of {fill}, first at {words.index(first)}")
 

@@ -23,14 +23,16 @@ def with_hints(report: Report[Any]) -> Report[Any]:
 def _hint(finding: Finding) -> str:
     name = finding.tensor or ""
     match finding.rule, finding.data:
-        case "nonfinite", NonFinite(occasion="scale"):
-            return "Find the cause, or leave the tensor out with --exclude"
         case "nonfinite", NonFinite(each=each, kinds=kinds) if each.tensor.nan_is_fill and "nan" in kinds:
             return "NaN is its declared fill value: if these are gaps and not a blow-up, pass --allow-fill"
+        case "nonfinite", NonFinite(occasion="scale"):
+            return "Find the cause, or leave the tensor out with --exclude"
         case "nonfinite", NonFinite(kinds=("-inf",), cause=None):
             return f"If it is a mask, pass --allow {shlex.quote(name + ':-inf')}"
         case "unwritten", Examined() as seen if seen.unwritten_as and finding.severity == "error":
             return "If that is meant, pass --allow-fill"
+        case "fill", _:
+            return "Choose other bounds or another type, or leave the tensor out with --exclude"
         case "global-norm", _:
             return "--sort l2 shows the largest parts"
         case "overflow", CastEffect(overflow="error"):

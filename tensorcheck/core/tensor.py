@@ -49,6 +49,7 @@ class Labels(NamedTuple):
     units: str | None = None
     dimensions: tuple[str, ...] = ()
     numbers: Mapping[str, Array] = {}
+    calendar: str | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -70,7 +71,7 @@ class Tensor:
     is_opaque: bool = False  # Whether it looks quantized, in a way that is not understood.
     attributes: Mapping[str, Any] | None = None  # Those that the CF conventions give a meaning.
     dimensions: tuple[str, ...] = ()  # Their paths.
-    has_time: bool = False  # Whether the first axis is time, or grows.
+    time_axis: int | None = None  # Or one that grows.
     default_fill: Any = None  # The stored value that is missing although the file does not say so.
     row_lengths: int | None = None  # A digest of them, where they vary.
     aliases: tuple[str, ...] = ()  # Further names by which a glob finds it.

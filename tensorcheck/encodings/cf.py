@@ -12,7 +12,7 @@ import numpy as np
 from tensorcheck.core.dtypes import DTYPES, Array
 from tensorcheck.core.packing import Packing
 from tensorcheck.core.report import Finding
-from tensorcheck.core.tensor import Encoded, Tensor, TensorFile
+from tensorcheck.core.tensor import Encoded, Gaps, Tensor, TensorFile
 from tensorcheck.encodings.sources import Mapped
 
 _FLOAT_FILL = 9.969209968386869e36
@@ -40,7 +40,8 @@ def decode(file: TensorFile, *, as_stored: bool) -> None:
         if tensor.attributes is None or not tensor.dtype.in_numpy or tensor.dtype.kind in ("bool", "complex"):
             continue
         attributes = tensor.attributes
-        tensor.has_time |= bool(tensor.dimensions and _TIME.search(tensor.dimensions[0]))
+        timed = (axis for axis, name in enumerate(tensor.dimensions[: len(tensor.shape)]) if _TIME.search(name))
+        tensor.time_axis = next(timed, tensor.time_axis)
         if not tensor.shape and (tensor.role == "coordinate" or attributes.keys() & _MARKING_CONTAINERS):
             tensor.role = "coordinate"  # It may be there only for its attributes, and never be written.
             if tensor.gaps and np.isfinite(tensor.gaps.fill):
@@ -50,6 +51,8 @@ def decode(file: TensorFile, *, as_stored: bool) -> None:
             name: value for name in ("scale_factor", "add_offset") if (value := _number(attributes, name)) is not None
         }
         _judge_factors(file, tensor, factors)
+        if tensor.dimensions or file.is_netcdf:  # Elsewhere these names may mean anything.
+            _judge_attributes(file, tensor, attributes)
         if not as_stored:
             file.tensors[position] = _decoded(tensor, attributes, factors)
         elif factors:
@@ -135,6 +138,29 @@ def _judge_factors(file: TensorFile, tensor: Tensor, factors: Mapping[str, Any])
         file.warn("zero-scale", tensor.name, "its scale_factor is 0, so that every value is the same")
 
 
+def _judge_attributes(file: TensorFile, tensor: Tensor, attributes: Mapping[str, Any]) -> None:
+    """Those that readers reject, or take otherwise than they were meant."""
+    for name in ("scale_factor", "add_offset"):
+        if name in attributes and _number(attributes, name) is None:
+            file.warn("attributes", tensor.name, f"its {name} is not one number, so it is ignored")
+    if (limits := _numbers(attributes, "valid_range")).size == 2 and limits[0] > limits[1]:
+        file.warn("attributes", tensor.name, "its valid_range is reversed, so that netCDF4 masks every value")
+    with np.errstate(all="ignore"):
+        markers = _numbers(attributes, "missing_value")
+        is_rounded = not np.array_equal(markers.astype(tensor.dtype.storage), markers, equal_nan=True)
+    if is_rounded and tensor.dtype.inexact and "_FillValue" not in attributes:
+        why = f"is no {tensor.dtype}. The nearest counts as missing here, but netCDF4 and xarray take it as data"
+        file.notes.append(f"{file.path}: the missing_value of {tensor.name} {why}")
+
+
+def _decoded_gaps(gaps: Gaps, packing: Packing) -> Gaps:
+    """Zarr's default fill, code 0, stands for the offset. No measured chunk is all that."""
+    fill = packing.unpack(gaps.fill)
+    if gaps.are_values and packing.offset and fill == packing.offset:
+        return gaps._replace(fill=fill, are_values=False, may_be_values=True)
+    return gaps._replace(fill=fill)
+
+
 def _decoded(tensor: Tensor, attributes: Mapping[str, Any], factors: Mapping[str, Any]) -> Tensor:
     codes, scale, offset = _codes_type(tensor, attributes), factors.get("scale_factor", 1), factors.get("add_offset", 0)
     is_packed = bool(factors) and not (codes.kind == "f" and (scale, offset) == (1, 0))
@@ -165,22 +191,24 @@ def _decoded(tensor: Tensor, attributes: Mapping[str, Any], factors: Mapping[str
         dtype=DTYPES[packing.gap.dtype.name],
         source=Mapped(tensor.source, packing.unpack),
         missing=packing.gap if has_gaps else None,
-        gaps=tensor.gaps and tensor.gaps._replace(fill=packing.unpack(tensor.gaps.fill)),
+        gaps=tensor.gaps and _decoded_gaps(tensor.gaps, packing),
         encoded=Encoded(tensor, tensor.name, label, packing=packing),
     )
 
 
 def _find_short_variables(file: TensorFile) -> None:
     """A writer that dies leaves variables that are shorter than their dimension, and readers fill them up."""
-    timed = [tensor for tensor in file.tensors if tensor.has_time and tensor.dimensions and tensor.shape]
     if file.format == "hdf5" and not file.is_netcdf:  # There a dimension scale may have any length.
         return
+    axes = [
+        (tensor.name, tensor.dimensions[tensor.time_axis], tensor.shape[tensor.time_axis])
+        for tensor in file.tensors
+        if tensor.time_axis is not None and len(tensor.dimensions) == len(tensor.shape)
+    ]
     lengths: dict[str, int] = {}
-    for tensor in timed:
-        lengths[tensor.dimensions[0]] = max(lengths.get(tensor.dimensions[0], 0), tensor.shape[0])
-    for tensor in timed:
-        if tensor.shape[0] < (length := lengths[tensor.dimensions[0]]):
-            axis = posixpath.basename(tensor.dimensions[0])
-            file.warn(
-                "stops-early", tensor.name, f"it stops after {tensor.shape[0]:,} of the {length:,} steps of {axis}"
-            )
+    for _, dimension, steps in axes:
+        lengths[dimension] = max(lengths.get(dimension, 0), steps)
+    for name, dimension, steps in axes:
+        if steps < lengths[dimension]:
+            whole = f"{lengths[dimension]:,} steps of {posixpath.basename(dimension)}"
+            file.warn("stops-early", name, f"it stops after {steps:,} of the {whole}")

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorcheck.core import words
 from tensorcheck.core.boxes import Shape
 from tensorcheck.core.dtypes import DTYPES, E8M0, Array, DType
 from tensorcheck.core.source import Source
 from tensorcheck.core.tensor import Tensor
-from tensorcheck.encodings.model import values_of
+from tensorcheck.encodings.model import NO_SCHEME, Scheme, values_of
 from tensorcheck.encodings.sources import Factors, Floats, Gathered, Reshaped
 from tensorcheck.numerics.decode import decode
 
@@ -28,6 +29,10 @@ class Layout(NamedTuple):
 
 class NotUnderstood(Exception):
     """A tensor is quantized, but its parts do not fit any layout for certain."""
+
+
+class Incomplete(NotUnderstood):
+    """The configuration shows that a part is absent or cut short."""
 
 
 def require(condition: object) -> None:
@@ -68,11 +73,11 @@ def factors_for(
     shape: Shape,
     scales: Source,
     zeros: Source | None = None,
-    hints: Collection[Shape] = (),
+    scheme: Scheme = NO_SCHEME,
     groups: Tensor | None = None,
 ) -> Factors:
-    """`hints` are the blocks that the configuration names. `groups` has the number of each column's scale."""
-    grid = scales.shape
+    """`groups` has the number of each column's scale."""
+    grid, hints = scales.shape, scheme.blocks
     if len(grid) != len(shape):  # One for all, or one for each index of the first axes.
         grid = () if math.prod(grid) == 1 else grid
         while len(grid) > len(shape) and grid[-1] == 1:
@@ -85,11 +90,15 @@ def factors_for(
     if columns is not None and not np.all(columns == -1):
         require(len(columns) == shape[-1] and columns.min() >= 0 and columns.max() < grid[-1])
         size = int(np.count_nonzero(columns == 0))
-        if size and np.array_equal(columns, np.arange(shape[-1]) // size):
-            hints = [(1, size)]
+        if size and columns[-1] == grid[-1] - 1 and np.array_equal(columns, np.arange(shape[-1]) // size):
+            hints = frozenset([(1, size)])
         else:
             sources, grid = [Gathered(source, columns) for source in sources], (*grid[:-1], shape[-1])
-    return Factors(_block_of(shape, grid, hints), *sources)
+    block = _block_of(shape, grid, hints)
+    spans_rows = len(shape) > 1 and 1 < block[-2] < shape[-2]
+    if scheme.method == "compressed-tensors" and spans_rows and block[-2:] not in hints:
+        raise Incomplete(f"its scale is {words.shape(scales.shape)}, which does not fit {words.shape(shape)}")
+    return Factors(block, *sources)
 
 
 def _block_of(shape: Shape, grid: Shape, hints: Collection[Shape]) -> Shape:

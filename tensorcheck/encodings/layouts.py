@@ -41,7 +41,7 @@ def _bytewise(codes: Tensor, name: str, scale: Tensor, zero: Tensor | None, mode
     """fp8 or int8, with a scale for the tensor, each channel or each block."""
     require(codes.shape and (is_byte_float(codes) or codes.dtype.name == "int8"))
     groups, scale = model.get(f"{codes.name}_g_idx"), as_scale(scale)
-    factors = factors_for(codes.shape, floats(scale), floats(zero) if zero else None, model.scheme.blocks, groups)
+    factors = factors_for(codes.shape, floats(scale), floats(zero) if zero else None, model.scheme, groups)
     source = Decoded(codes.source, 1, table_for(codes.dtype), codes.shape[-1], factors)
     return Layout(name, f"scaled {codes.dtype}", source, [scale], [zero, groups])
 
@@ -99,7 +99,7 @@ def compressed_tensors(codes: Tensor, model: Model) -> Layout | None:
     if zero and zero.dtype.name == "int32":  # These are packed along the rows.
         require(len(zero.shape) == len(shape) > 1 and zero.shape[-2] == -(-shape[-2] * widths[0] // 32))
         zeros = Transposed(Decoded(Transposed(zero.source), 4, table, shape[-2]))
-    factors = factors_for(shape, floats(as_scale(scale)), zeros, model.scheme.blocks, groups)
+    factors = factors_for(shape, floats(as_scale(scale)), zeros, model.scheme, groups)
     source = Decoded(codes.source, 4, table, shape[-1], factors)
     return Layout(name, f"packed int{widths[0]}", source, [scale], [stated, zero, groups])
 
@@ -127,7 +127,7 @@ def gptq_or_awq(codes: Tensor, model: Model) -> Layout | None:
     """Both hold the transposed weight. GPTQ packs its codes along the inputs, and AWQ along the outputs."""
     if codes.name.rpartition(".")[2] != "qweight":
         return None
-    stem, (method, _, blocks, variant, _) = codes.name.removesuffix("qweight"), model.scheme
+    stem, method, variant = codes.name.removesuffix("qweight"), model.scheme.method, model.scheme.variant
     scale, zero, groups = (model.get(stem + part) for part in ("scales", "qzeros", "g_idx"))
     if not (scale and zero and codes.dtype.name == zero.dtype.name == "int32"):
         raise NotUnderstood
@@ -143,12 +143,13 @@ def gptq_or_awq(codes: Tensor, model: Model) -> Layout | None:
         require(method == "gptq" and variant in ("", "gptq", "gptq_v2"))
         shape = outputs, codes.shape[0] * 32 // bits
         zeros = Decoded(zero.source, 4, table_of(levels if variant == "gptq_v2" else np.roll(levels, -1)), outputs)
-        factors = factors_for(shape, Transposed(floats(scale)), Transposed(zeros), blocks, groups)
+        factors = factors_for(shape, Transposed(floats(scale)), Transposed(zeros), model.scheme, groups)
         source: Source = Decoded(Transposed(codes.source), 4, table_of(levels), shape[1], factors)
         return Layout(f"{stem}weight", f"GPTQ int{bits}", source, [scale], [zero, groups])
     require(method in ("", "awq") and variant in ("", "gemm") and bits == 4 and codes.shape[1] == zero.shape[1])
     zeros = Decoded(Mapped(zero.source, _in_column_order), 4, table_of(levels), outputs)
-    factors = factors_for((codes.shape[0], outputs), floats(scale), zeros, [block[::-1] for block in blocks])
+    transposed = model.scheme._replace(blocks=frozenset(block[::-1] for block in model.scheme.blocks))
+    factors = factors_for((codes.shape[0], outputs), floats(scale), zeros, transposed)
     source = Transposed(Decoded(Mapped(codes.source, _in_column_order), 4, table_of(levels), outputs, factors))
     return Layout(f"{stem}weight", "AWQ int4", source, [scale], [zero])
 
@@ -230,3 +231,4 @@ def torchao(codes: Tensor, model: Model) -> Layout | None:
 
 
 LAYOUTS = (bitsandbytes_4bit, bitsandbytes_int8, compressed_tensors, mx_blocks, gptq_or_awq, torchao, scaled)
+MAKING_LINEAR_LAYERS = (bitsandbytes_4bit, bitsandbytes_int8, gptq_or_awq)  # Whatever the layer was before.

@@ -1,7 +1,8 @@
 """A model's tensors by name, wherever they lie, and what its configuration says of their quantization."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +19,10 @@ from tensorcheck.numerics.decode import decode
 from tensorcheck.storage.stores import open_store
 
 _TELLING_KEYS = {"desc_act": "gptq", "w_bit": "awq"}
+_NEEDED_BY: dict[str, Callable[[Mapping[str, Any]], bool]] = {
+    "zero_point": lambda weights: weights.get("symmetric") is False,
+    "g_idx": lambda weights: weights.get("actorder") in (True, "group", "dynamic"),
+}
 _MOST_VALUES = 1 << 20  # In a table, a shape or a list of groups, which are read whole.
 
 
@@ -27,6 +32,10 @@ class Scheme(NamedTuple):
     blocks: frozenset[tuple[int, ...]] = frozenset()  # Of the last axes.
     variant: str = ""
     rotates: bool = False  # Whether activations are transformed to match the weights.
+    parts: frozenset[str] = frozenset()  # Those that every weight has besides its scale.
+
+
+NO_SCHEME = Scheme()
 
 
 def json_beside(path: str, name: str) -> Mapping[str, Any]:
@@ -55,6 +64,7 @@ def _scheme_of(config: Mapping[str, Any]) -> Scheme:
         blocks=frozenset(tuple(map(int, block)) for block in blocks if block),
         variant=str(variant).lower(),
         rotates=bool(config.get("transform_config")),
+        parts=frozenset(part for part, needs in _NEEDED_BY.items() if groups and all(map(needs, groups))),
     )
 
 
@@ -68,10 +78,19 @@ class Model:
         """The first that exists."""
         return next((self.tensors[name] for name in names if name in self.tensors), None)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether all its shards are here, so that what is absent is lost."""
+        numbered = re.search(r"-of-(\d+)\.\w+$", self.files[0].path)
+        return not any(file.problems for file in self.files) and len(self.files) >= int(numbered[1] if numbered else 1)
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        return json_beside(self.files[0].path, "config.json")
+
     @cached_property
     def scheme(self) -> Scheme:
-        path = self.files[0].path
-        config = json_beside(path, "config.json")
+        path, config = self.files[0].path, self.config
         try:
             found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
             found = found or next(filter(None, (json_beside(path, name) for name in QUANTIZATION_FILES)), None)

@@ -8,10 +8,12 @@ from tensorcheck.core import words
 from tensorcheck.core.dtypes import FLOAT32
 from tensorcheck.core.errors import ReadError, UsageError, cause_of
 from tensorcheck.core.inventory import Fate, Item
+from tensorcheck.core.report import Finding
 from tensorcheck.core.tensor import Encoded, Tensor, TensorFile
-from tensorcheck.encodings.layout import Layout, NotUnderstood
-from tensorcheck.encodings.layouts import LAYOUTS
+from tensorcheck.encodings.layout import Incomplete, Layout, NotUnderstood
+from tensorcheck.encodings.layouts import LAYOUTS, MAKING_LINEAR_LAYERS
 from tensorcheck.encodings.model import Model
+from tensorcheck.encodings.sources import Transposed
 
 NOT_UNDERSTOOD = "quantized in a way that is not understood"
 
@@ -19,8 +21,13 @@ _CODES = re.compile(r"(^|[._])(qweight|weight_packed|W_q|qdata|int_data|weight\.
 _SCALES_BESIDE_CODES = ("scale", "scales", "weight_scales", "codebooks", "SCB")
 _PART = re.compile(r"scale|zero|absmax|quant_|g_idx|codebook|_shape$|SCB$|weight_format|\.biases$")
 _OWN = re.compile(r"[^.]*$|weight\.|\.")  # Not a name in a module further in.
-_SCALE = re.compile(r"scale(s|_inv|_2|_input|_weight)?$|\.absmax$|\.SCB$")
+_SCALE = re.compile(r"scale(s|_inv|_2|_input|_weight)?$|absmax$|\.SCB$")
 _CACHE_SCALE = re.compile(r"(^|\.)([qkv]|kv|prob)_(scale|zero_point)$")
+_ANY_SCALE = re.compile(r"scal|absmax|SCB|codebook|lookup", re.IGNORECASE)
+_WEIGHT_SCALE = re.compile(r"(.*\.)(weight_scale(_inv)?|weight\.absmax|SCB|qzeros)$")
+_SCALING_METHODS = ("compressed-tensors", "fp8", "bitsandbytes", "gptq", "awq")
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 _INPUT_SMOOTHING = re.compile(r"pre_quant_scale$|act_pre_scale$")
 
 
@@ -36,7 +43,9 @@ def decode(files: Sequence[TensorFile]) -> None:
                     modules.add(_module_of(layout.name))
             except (ReadError, OSError) as error:
                 file.fail(tensor.name, f"its quantization cannot be read: {cause_of(error)}")
-            except (NotUnderstood, ValueError, LookupError, TypeError, ArithmeticError):
+            except (NotUnderstood, ValueError, LookupError, TypeError, ArithmeticError) as error:
+                if isinstance(error, Incomplete) and model.is_whole:
+                    file.findings.append(Finding("incomplete", "error", file.path, tensor.name, str(error)))
                 tensor.is_opaque, tensor.encoding = True, NOT_UNDERSTOOD
                 modules.add(_module_of(tensor.name))
     parts = {name for file in files for tensor in file.tensors if tensor.encoded for name in tensor.encoded.parts}
@@ -50,15 +59,46 @@ def decode(files: Sequence[TensorFile]) -> None:
             file.notes.append(
                 f"{file.path}: measured as stored, being {NOT_UNDERSTOOD}: {words.listing(opaque, most=3)}"
             )
+    if model.is_whole:
+        _find_lost_parts(model)
 
 
 def _layout_of(tensor: Tensor, model: Model) -> Layout | None:
     for recognise in LAYOUTS:
         if layout := recognise(tensor, model):
+            for part in model.scheme.parts:
+                if not model.get(f"{layout.name}_{part}"):
+                    raise Incomplete(f"{layout.name}_{part} is absent, although the configuration calls for it")
+            if recognise in MAKING_LINEAR_LAYERS and _is_conv1d(layout, model):
+                return layout._replace(source=Transposed(layout.source))
             return layout
     if _looks_quantized(tensor, model):
         raise NotUnderstood
     return None
+
+
+def _is_conv1d(layout: Layout, model: Model) -> bool:
+    """GPT-2's layers hold their weights transposed, but are quantized as linear layers."""
+    return model.config.get("model_type") in _CONV1D_MODELS and bool(_CONV1D.search(layout.name))
+
+
+def _find_lost_parts(model: Model) -> None:
+    """Codes with no scale at all, and scales with no codes."""
+    scaled = {name[:cut] for name in model.tensors if _ANY_SCALE.search(name) for cut in _cuts(name)}
+    for file in model.files:
+        for tensor in file.tensors:
+            is_bare = tensor.is_opaque and _module_of(tensor.name) not in scaled
+            if is_bare and (model.scheme.method in _SCALING_METHODS or _CODES.search(tensor.name)):
+                file.findings.append(Finding("incomplete", "error", file.path, tensor.name, "it has no scale"))
+            scale = _WEIGHT_SCALE.match(tensor.name) if model.scheme.method in _SCALING_METHODS else None
+            if scale and not model.get(
+                *(scale[1] + name for name in ("weight", "weight_packed", "qweight", "compressed"))
+            ):
+                file.warn("incomplete", tensor.name, "the weight that it scales is absent")
+
+
+def _cuts(name: str) -> list[int]:
+    return [0, *(at + offset for at, char in enumerate(name) if char in "._" for offset in (0, 1))]
 
 
 def _looks_quantized(tensor: Tensor, model: Model) -> bool:
@@ -93,8 +133,7 @@ def _belongs_to_quantization(tensor: Tensor, modules: Collection[str], model: Mo
         return False
     if _CACHE_SCALE.search(name) and (tensor.size == 1 or tensor.shape[1:] == (1, 1)):
         return bool(modules or model.scheme.method)
-    cuts = [0, *(at + offset for at, char in enumerate(name) if char in "._" for offset in (0, 1))]
-    return any(name[:cut] in modules and _OWN.match(name[cut:]) and _PART.search(name[cut:]) for cut in cuts)
+    return any(name[:cut] in modules and _OWN.match(name[cut:]) and _PART.search(name[cut:]) for cut in _cuts(name))
 
 
 def fold(files: Sequence[TensorFile]) -> None:
@@ -110,6 +149,10 @@ def fold(files: Sequence[TensorFile]) -> None:
         file.others += [
             Item(Fate.LEFT_OUT, file.path, t.name, "folded in") for t in file.tensors if t.role == "encoding"
         ]
+        if count := sum(tensor.is_quantized for tensor in file.tensors):
+            file.notes.append(
+                f"{file.path}: decoded {words.count(count, 'quantized tensor')} to float32, before any cast"
+            )
         file.tensors = [
             replace(tensor, name=tensor.decoded_name, encoded=None, origin=None) if tensor.is_quantized else tensor
             for tensor in file.tensors

@@ -20,9 +20,9 @@ class Absences(NamedTuple):
 
 
 def _may_stop_early(tensor: Tensor, stats: Stats) -> bool:
-    if not (tensor.has_time and tensor.shape and stats.finite) or (tensor.gaps and tensor.gaps.is_loss):
+    if tensor.time_axis is None or not stats.finite or (tensor.gaps and tensor.gaps.is_loss):
         return False
-    return (stats.missing + (stats.nan if tensor.nan_is_fill else 0)) * tensor.shape[0] >= tensor.size
+    return (stats.missing + (stats.nan if tensor.nan_is_fill else 0)) * tensor.shape[tensor.time_axis] >= tensor.size
 
 
 def _may_hold_default_fill(tensor: Tensor, stats: Stats) -> bool:
@@ -47,13 +47,14 @@ def _is_present(tensor: Tensor, block: Array) -> Array:
 
 def _empty_last_steps(tensor: Tensor) -> int:
     """Reads from the end, so that a healthy variable costs one block."""
-    source, fetcher, (steps, *rest) = tensor.source, Fetcher(), tensor.shape
-    for start in reversed(range(0, steps, source.tile[0])):
-        stop, filled = min(start + source.tile[0], steps), 0
-        for box in boxes.grid((slice(start, stop), *boxes.whole(tuple(rest))), source.tile):
+    source, fetcher, axis, whole = tensor.source, Fetcher(), tensor.time_axis or 0, boxes.whole(tensor.shape)
+    steps, others = tensor.shape[axis], tuple(other for other in range(len(whole)) if other != axis)
+    for start in reversed(range(0, steps, source.tile[axis])):
+        stop, filled = min(start + source.tile[axis], steps), 0
+        for box in boxes.grid((*whole[:axis], slice(start, stop), *whole[axis + 1 :]), source.tile):
             present = _is_present(tensor, read_block(source, box, fetcher))
-            if (held := np.flatnonzero(present.reshape(len(present), -1).any(axis=1))).size:
-                filled = max(filled, box[0].start + int(held[-1]) + 1)
+            if (held := np.flatnonzero(present.any(axis=others))).size:
+                filled = max(filled, box[axis].start + int(held[-1]) + 1)
             if filled == stop:
                 break
         if filled:

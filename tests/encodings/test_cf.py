@@ -91,9 +91,35 @@ def test_diff_compares_values_and_gaps_across_encodings(cli):
     assert "missing on one side only" in cli("diff", "p.h5", "filled.h5").said
 
 
-@pytest.mark.parametrize("other", [{"units": "degC", "height": 2}, {"units": "K", "height": 10}, {"units": "K"}])
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"units": "degC", "height": 2},
+        {"units": "K", "height": 10},
+        {"units": "K"},
+        {"units": "K", "height": 2, "calendar": "360_day"},
+    ],
+)
 def test_diff_warns_of_other_units_and_attributes(cli, other):
     save("a.h5", CODES, units="K", height=2)
     save("b.h5", CODES, **other)
     outcome = cli("diff", "a.h5", "b.h5")
     assert (outcome.code, [finding["rule"] for finding in outcome.report["findings"]]) == (0, ["attributes"])
+
+
+@pytest.mark.parametrize("axes", [None, 1])
+def test_a_norm_clip_passes_over_nan_that_is_accepted_as_fill(cli, axes):
+    save("n.h5", VALUES, _FillValue=np.nan)
+    clip = ["clip", "n.h5", "--norm", 1, "-o", "out.h5", *(["--axes", axes] if axes else [])]
+    assert "--allow-fill" in cli(*clip).said
+    assert cli(*clip, "--allow-fill").code == 0
+    np.testing.assert_allclose(load("out.h5"), VALUES / np.sqrt(np.nansum(VALUES**2, axes, keepdims=True)))
+
+
+def test_a_conversion_is_not_bound_by_the_codes_or_the_fill(cli):
+    save("p.h5", CODES, **PACKED)
+    assert cli("clip", "p.h5", "--value", 260.1, 299.9, "-o", "clipped.npy").code == 0
+    np.testing.assert_array_equal(np.load("clipped.npy"), VALUES.clip(260.1, 299.9))
+    save("f.h5", np.nan_to_num(VALUES, nan=1e20), _FillValue=1e20)
+    assert cli("cast", "f.h5", "--to", "fp16", "-o", "half.npy").code == 0
+    np.testing.assert_array_equal(np.load("half.npy"), VALUES.astype("f2"))

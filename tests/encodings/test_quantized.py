@@ -140,3 +140,50 @@ def test_a_weight_of_several_blocks(cli, kernel):
     save("q", {"weight": stored, "weight_scale_inv": scale}, {"quant_method": "fp8", "weight_block_size": [128, 128]})
     save("plain", {"weight": stored.astype("f4") * np.kron(scale, np.ones((128, 128), "f4"))[:1100, :1000]})
     assert cli("diff", "q", "plain").code == 0
+
+
+def compressed(**weights):
+    return {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("lost", "weights"),
+    [
+        ("weight_zero_point", {"symmetric": False}),
+        ("weight_scale", {}),
+        ("weight_packed", {}),
+        (None, {"actorder": "group"}),
+    ],
+)
+def test_a_lost_part(cli, lost, weights):
+    parts, _, _ = layouts.packed_int4()
+    save("q", {name: part for name, part in parts.items() if name != lost}, compressed(**weights))
+    assert [finding["rule"] for finding in cli("scan", "q").report["findings"]] == ["incomplete"]
+    assert cli("cast", "q", "--decode", "--to", "bf16", "-o", "out", "--strict").code != 0
+
+
+def test_a_scale_that_is_cut_short_is_not_taken_for_blocks(cli):
+    parts, _, _ = layouts.packed_int8()
+    save("q", parts | {"weight_scale": parts["weight_scale"][:12]}, compressed(strategy="channel"))
+    assert "does not fit" in cli("scan", "q").said
+
+
+def test_one_shard_alone_is_not_incomplete(cli):
+    parts, _, _ = layouts.packed_int8()
+    save_file({"up.weight_packed": parts["weight_packed"]}, "model-00001-of-00002.safetensors")
+    assert cli("scan", "model-00001-of-00002.safetensors", "--strict").code == 0
+
+
+def test_common_does_not_hide_what_is_not_understood(cli):
+    parts, values, _ = layouts.gptq()
+    save("q", parts)
+    save("plain", {"weight": values})
+    assert cli("diff", "q", "plain", "--common", "--strict").code == 1
+
+
+def test_gpt2_holds_its_weights_transposed(cli):
+    parts, values, _ = layouts.bitsandbytes_int8()
+    save("q", {f"c_fc.{name}": part for name, part in parts.items()})
+    Path("q/config.json").write_text(json.dumps({"model_type": "gpt2"}))
+    assert cli("cast", "q", "--decode", "--to", "fp32", "-o", "out").code == 0
+    np.testing.assert_array_equal(load_file("out/model.safetensors")["up.c_fc.weight"], values.T)

@@ -1,5 +1,7 @@
 """CF data, written and read back by netCDF4 and xarray."""
 
+import os
+
 import hdf5storage
 import netCDF4
 import numpy as np
@@ -101,3 +103,29 @@ def test_matlab_cells_have_their_own_names(cli):
     [finding] = cli("scan", "a.mat", "--include", "run/*").report["findings"]
     assert finding["tensor"] == "run.trials{2}"
     assert cli("diff", "a.mat", "b.mat").code == 1
+
+
+@pytest.mark.parametrize("steps", [None, 6])
+def test_time_as_the_last_axis(cli, steps):
+    with netCDF4.Dataset("d.nc", "w") as file:
+        file.createDimension("station", 3)
+        file.createDimension("time", steps)
+        file.createVariable("time", "f8", "time")[:] = range(6)
+        file.createVariable("t", "f4", ("station", "time"), fill_value=-1)[:, :2] = 1
+    assert "stops after 2 of" in cli("scan", "d.nc").said
+
+
+@pytest.mark.parametrize("broken", [{"scale_factor": "0.1"}, {"scale_factor": [1, 2]}, {"valid_range": [10, 0]}])
+def test_a_broken_attribute_warns(cli, broken):
+    dataset(FIELD).to_netcdf("d.nc")
+    with netCDF4.Dataset("d.nc", "a") as file:
+        file["t"].setncatts(broken)
+    assert rules(cli("scan", "d.nc")) == ["attributes"]
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_packed_zarr_chunk_that_is_absent_is_not_its_offset(cli):
+    dataset().to_zarr("d.zarr", encoding={"t": ENCODING["t"] | {"chunks": (3, 5)}}, zarr_format=3)
+    os.remove("d.zarr/t/c/1/0")
+    outcome = cli("scan", "d.zarr")
+    assert (rules(outcome), outcome.tensors["t"]["unwritten"]) == (["unwritten"], 15)

@@ -23,7 +23,7 @@ _TELLING = {
         "_Unsigned",
     ),
     *("climatology", "grid_mapping", "grid_mapping_name", "cf_role", "geometry_type", "crs_wkt", "spatial_ref"),
-    *("units", "DIMENSION_LIST"),
+    *("units", "calendar", "DIMENSION_LIST"),
     *("CLASS", "NAME", "_NCProperties", "_Netcdf4Dimid", "_Netcdf4Coordinates", "coordinates", "bounds"),
     *("MATLAB_class", "MATLAB_empty", "MATLAB_sparse", "MATLAB_object_decode"),
     *("dtype", "encoding-type", "pandas_type", "PSEUDOATOM", "value_type", "shape"),

@@ -56,8 +56,9 @@ def _labels(places: Mapping[str, Place], dimensions: Mapping[str, tuple[str, ...
     labels = {}
     for name, place in places.items():
         node = h5py.h5o.open(place.root, place.path)
-        units = conventions.text(conventions.attributes_of(node), "units") or None
-        labels[name] = Labels(units, dimensions.get(name, ()), conventions.numeric_attributes(node))
+        attributes = conventions.attributes_of(node)
+        units, calendar = (conventions.text(attributes, key) or None for key in ("units", "calendar"))
+        labels[name] = Labels(units, dimensions.get(name, ()), conventions.numeric_attributes(node), calendar)
     return labels
 
 
@@ -121,9 +122,9 @@ class _Reader:
                 )
             if addresses := conventions.dimension_addresses(dataset, attributes):
                 self.axes[tensor] = [(found.place.region, address) for address in addresses]
-                tensor.has_time = (
-                    not virtual and dataset.get_space().get_simple_extent_dims(True)[0] == h5py.h5s.UNLIMITED
-                )
+                greatest = () if virtual else dataset.get_space().get_simple_extent_dims(True)
+                if h5py.h5s.UNLIMITED in greatest:
+                    tensor.time_axis = greatest.index(h5py.h5s.UNLIMITED)
             if isinstance(source, Ragged):
                 tensor.row_lengths = source.row_lengths
             if written is not None and not inner and tensor.size:

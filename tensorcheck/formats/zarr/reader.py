@@ -190,7 +190,8 @@ def _labels_of(node: Any) -> Labels:
     attributes = dict(node.attrs)
     dimensions = attributes.get("_ARRAY_DIMENSIONS") or getattr(node.metadata, "dimension_names", None) or ()
     numbers = {key: np.array(value, float).reshape(-1) for key, value in attributes.items() if _is_numbers(value)}
-    return Labels(attributes.get("units"), tuple(axis or "" for axis in dimensions), numbers)
+    units, calendar = (None if (text := attributes.get(key)) is None else str(text) for key in ("units", "calendar"))
+    return Labels(units, tuple(axis or "" for axis in dimensions), numbers, calendar)
 
 
 def _asked_for(whole: Chunks, array: Any, unit: Shape) -> Keys:

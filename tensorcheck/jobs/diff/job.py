@@ -83,7 +83,7 @@ def diff_sides(a: Side, b: Side, settings: Settings, engine: Engine) -> Report[D
     pairs = {name: (left[name], right[name]) for name in left if name in right}
     unpaired = [Unpaired(name, each, False, b.label) for name, each in left.items() if name not in right]
     unpaired += [Unpaired(name, each, True, a.label) for name, each in right.items() if name not in left]
-    inventory += [Item(Fate.LEFT_OUT, each.each.file.path, each.name, "it has no counterpart") for each in unpaired]
+    inventory += [_fate_of(each, settings) for each in unpaired]
     # The scales of activations have no counterpart in a model that is not quantized.
     lone = [each for each in unpaired if not settings.common and each.each.tensor.role != "encoding"]
     if having(Fate.FAILED, inventory):
@@ -120,6 +120,13 @@ def diff_sides(a: Side, b: Side, settings: Settings, engine: Engine) -> Report[D
     return conclude(
         "diff", body, inventory, findings, a.inputs.notes + b.inputs.notes + notes + prefix_advice(unpaired), Policy()
     )
+
+
+def _fate_of(lone: Unpaired, settings: Settings) -> Item:
+    """Codes that are not understood have another name than their values, so --common would hide them."""
+    if settings.common and lone.each.tensor.is_opaque:
+        return Item(Fate.NOT_READ, lone.each.file.path, lone.name, f"it is {lone.each.tensor.encoding}")
+    return Item(Fate.LEFT_OUT, lone.each.file.path, lone.name, "it has no counterpart")
 
 
 def _compare(

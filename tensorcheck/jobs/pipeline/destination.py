@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from tensorcheck.core import locations
-from tensorcheck.core.errors import UsageError
+from tensorcheck.core.errors import UsageError, WriteError
 from tensorcheck.core.locations import Url
+from tensorcheck.core.tensor import TensorFile
 from tensorcheck.formats import companions, table
 from tensorcheck.formats.discover import Located
 from tensorcheck.jobs.inputs import Inputs
@@ -32,6 +34,13 @@ class Destination(NamedTuple):
     @property
     def is_named_like_a_file(self) -> bool:
         return self.out is not None and self.out.lower().endswith(table.EXTENSIONS) and not os.path.isdir(self.out)
+
+    def converts(self, file: TensorFile) -> bool:
+        """Whether a file will be written in another format."""
+        with suppress(WriteError):  # The writer says so.
+            if self.out and self.is_named_like_a_file:
+                return table.output_format(file, self.out).name != file.format
+        return False
 
 
 class Places(NamedTuple):

@@ -53,10 +53,11 @@ class Flow:
     stands_for: Callable[[Array, tuple[int, ...]], Array] | None = None  # A sparse tensor's summed values.
     dense_size: int | None = None
     keeps: Keeps = Keeps.CODES
+    converts: bool = False  # Whether it will be written in another format.
 
     @staticmethod
-    def of(each: Selected) -> "Flow":
-        return Flow(each, each.tensor.dtype, each.tensor.missing)
+    def of(each: Selected, *, converts: bool = False) -> "Flow":
+        return Flow(each, each.tensor.dtype, each.tensor.missing, converts=converts)
 
     @property
     def tensor(self) -> Tensor:
@@ -74,7 +75,7 @@ class Flow:
     @property
     def packing(self) -> Packing | None:
         """That with which it would be written."""
-        return self.tensor.packing if self.keeps is Keeps.CODES else None
+        return self.tensor.packing if self.keeps is Keeps.CODES and not self.converts else None
 
     @cached_property
     def measurement(self) -> Question[Measured]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.selection import Selected
@@ -20,12 +22,18 @@ from tensorcheck.numerics.stats import measure
 Axes = tuple[int, ...]
 
 
+def present_values(block: Array, dtype: DType, nan_is_fill: bool) -> Array:
+    values = decode(block, dtype)
+    return np.where(np.isnan(values), values.dtype.type(0), values) if nan_is_fill else values
+
+
 @dataclass(frozen=True)
 class Gauge:
     """Measures the norms of a block, or those that it would have after scaling."""
 
     dtype: DType
     missing: Array | None
+    nan_is_fill: bool
     axes: Axes | None
     stands_for: Callable[[Array, Axes], Array] | None
     scale: Scale | None = None
@@ -36,7 +44,8 @@ class Gauge:
             block = rescale(block, self.dtype, self.scale.window(box))
         if self.axes is None and not self.stands_for:
             return measure(block, self.dtype).norm
-        values, axes = decode(block, self.dtype), tuple(range(block.ndim)) if self.axes is None else self.axes
+        values = present_values(block, self.dtype, self.nan_is_fill)
+        axes = tuple(range(block.ndim)) if self.axes is None else self.axes
         norms = slice_norms(self.stands_for(values, axes) if self.stands_for else values, axes, box)
         return Norm(norms.squares.item(), norms.exponent.item()) if self.axes is None else norms
 
@@ -56,7 +65,8 @@ class Group:
 
     def _question(self, flow: Flow) -> Question[Any]:
         if self.scale or flow.stands_for or self.axes is not None:
-            return Question(flow, Gauge(flow.dtype, flow.missing, self.axes, flow.stands_for, self.scale), Norm())
+            gauge = Gauge(flow.dtype, flow.missing, flow.tensor.nan_is_fill, self.axes, flow.stands_for, self.scale)
+            return Question(flow, gauge, Norm())
         return flow.measurement
 
     def norms(self, readings: Readings) -> Norms:

@@ -48,8 +48,8 @@ def run_pipeline(
             quantized.fold(list(inputs.files))
         inputs = inputs.without(_unchangeable(inputs, destination, steps))
         while True:
-            run = _Run(inputs, steps, settings, engine)
-            run.attempt(destination, paths)
+            run = _Run(inputs, steps, destination, settings, engine)
+            run.attempt(paths)
             # What a writer refuses shows only once the steps are planned. A global norm must then be taken without it.
             refused = {file: f"{_KEPT}: {why}" for file, why in run.refused.items() if inputs.files[file].is_disguised}
             if len(refused) in (0, len(inputs.files)):
@@ -76,11 +76,15 @@ def _unchangeable(inputs: Inputs, destination: Destination, steps: Sequence[Step
 class _Run:
     """What is known so far, for a report on a pipeline that may stop at any point."""
 
-    def __init__(self, inputs: Inputs, steps: Sequence[Step], settings: Settings, engine: Engine) -> None:
+    def __init__(
+        self, inputs: Inputs, steps: Sequence[Step], destination: Destination, settings: Settings, engine: Engine
+    ) -> None:
         self.inputs, self.steps, self.settings, self.engine = inputs, steps, settings, engine
-        self.selected = inputs.selected()
+        self.destination, self.selected = destination, inputs.selected()
         self.tied = _tied_to_excluded(self.selected, inputs)
-        self.pipeline = Pipeline([Flow.of(each) for each in self.selected if each not in self.tied], settings, engine)
+        converts = {file: destination.converts(file) for file in inputs.files}
+        flows = [Flow.of(each, converts=converts[each.file]) for each in self.selected if each not in self.tied]
+        self.pipeline = Pipeline(flows, settings, engine)
         self.errors: list[Item] = inputs.refusals(self.selected)
         self.failures: dict[Tensor, str] = {}
         self.refused: Mapping[TensorFile, str] = {}
@@ -88,7 +92,8 @@ class _Run:
         self.examined: list[Examined] | None = None
         self.written: list[str] = []
 
-    def attempt(self, destination: Destination, paths: Sequence[str]) -> None:
+    def attempt(self, paths: Sequence[str]) -> None:
+        destination = self.destination
         if self.selected and not self.pipeline.flows:
             self.errors.append(
                 failed(None, None, "nothing to change: every tensor is excluded, or tied to one that is")

@@ -60,7 +60,8 @@ class Cast(Changing):
         target, tensor, fills = self.target, flow.tensor, cast(flow.missing, flow.dtype, self.target, "error")
         if target.in_numpy and fills.beyond is None:
             return fills.block
-        is_declared = not tensor.packing and (tensor.default_fill is None or flow.missing.size > 1)
-        if is_declared or not target.in_numpy or target.kind == "bool":
+        is_default = tensor.default_fill is not None and flow.missing.size == 1
+        may_change = flow.converts or tensor.packing or is_default  # The writer then declares the new one.
+        if not may_change or not target.in_numpy or target.kind == "bool":
             raise UsageError(f"{target} cannot hold {flow.name}'s fill value. Pass --exclude {shlex.quote(flow.name)}")
         return np.array([target.lowest or target.largest], target.storage)

@@ -15,13 +15,12 @@ from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.wide import Norm
 from tensorcheck.jobs.pipeline.flow import Flow, Question
-from tensorcheck.jobs.pipeline.groups import Axes, Gauge, Group
+from tensorcheck.jobs.pipeline.groups import Axes, Gauge, Group, present_values
 from tensorcheck.jobs.pipeline.readings import Unreadable
 from tensorcheck.jobs.pipeline.results import NormsClipped, ScaledTensor
 from tensorcheck.jobs.pipeline.step import Ask, Changing, Context, HandOn, Outcome, Process, Step
 from tensorcheck.jobs.pipeline.steps.clip_value import as_bound, check_broadcasts, shown, uncoalesced
 from tensorcheck.numerics.clip import Scale, rescale, window
-from tensorcheck.numerics.decode import decode
 from tensorcheck.numerics.norms import Fit, Norms, slice_norms
 from tensorcheck.storage.stores import CHANGED
 
@@ -33,12 +32,14 @@ def _rescale(dtype: DType, scale: Scale, block: Array, box: Box) -> tuple[Array,
     return rescale(block, dtype, scale.window(box)), []
 
 
-def _clip_slices(dtype: DType, axes: Axes, bound: Array, block: Array, box: Box) -> tuple[Array, list[Array | None]]:
+def _clip_slices(
+    dtype: DType, nan_is_fill: bool, axes: Axes, bound: Array, block: Array, box: Box
+) -> tuple[Array, list[Array | None]]:
     """For blocks that hold whole slices. Marks the slices that it scales."""
-    norms = slice_norms(decode(block, dtype), axes)
+    norms = slice_norms(present_values(block, dtype, nan_is_fill), axes)
     fit = Fit(norms, window(bound, box), [dtype], block.size // norms.squares.size)
     while not fit.done:
-        fit.observe(slice_norms(decode(rescale(block, dtype, fit.scale), dtype), axes))
+        fit.observe(slice_norms(present_values(rescale(block, dtype, fit.scale), dtype, nan_is_fill), axes))
     if not fit.over.any():
         return block, [None]
     return rescale(block, dtype, fit.scale), [fit.over]
@@ -74,7 +75,7 @@ class ClipNorm(Changing):
         local = {group for group in groups if _holds_whole_slices(group)}  # These are fitted block by block.
         fitted = [group for group in groups if group not in local]
         readings = yield Ask([flow.measurement for flow in chosen] + _questions(fitted))
-        if bad := [flow for flow in chosen if readings.stats(flow).nonfinite]:
+        if bad := [flow for flow in chosen if readings.stats(flow).kinds(without=_gap_kinds(flow, context))]:
             found = [seen.found for seen in readings.examined(bad) if seen.found]
             return Outcome(evidence=[each._replace(occasion="scale", step=context.label) for each in found])
 
@@ -135,6 +136,11 @@ class ClipNorm(Changing):
         return axes if flow.tensor.size else None
 
 
+def _gap_kinds(flow: Flow, context: Context) -> Collection[str]:
+    """NaN that is a fill value, and is accepted as one, is outside the norm."""
+    return {"nan"} & context.settings.policy.allowed(flow.each) if flow.tensor.nan_is_fill else ()
+
+
 def _questions(groups: Iterable[Group]) -> list[Question[Any]]:
     return [question for group in groups for question in group.questions]
 
@@ -154,7 +160,7 @@ def _clipped(flow: Flow, group: Group, fit: Fit | None, context: Context) -> Flo
         axes, shape, tile = group.axes or (), flow.tensor.shape, flow.source().tile
         if any(tile[axis] < shape[axis] for axis in axes):
             tile = boxes.tile_of(shape, 8, tuple(length if axis in axes else 1 for axis, length in enumerate(shape)))
-        changed = flow.changed(group, partial(_clip_slices, flow.dtype, axes, group.bound))
+        changed = flow.changed(group, partial(_clip_slices, flow.dtype, flow.tensor.nan_is_fill, axes, group.bound))
         return replace(changed, tile=tile, positional=True)
     if not fit.over.any():
         return replace(flow) if context.settings.writes else flow  # A new flow is measured again, once it is copied.
@@ -176,8 +182,9 @@ class _KeepsNorm(Step):
             if dtypes != [flow.dtype for flow in clipped.flows] and all(dtype.inexact for dtype in dtypes):
                 cast.append(group)
                 if clipped in self.local:  # There may be too many slices to keep a norm for each.
-                    gauge = Gauge(dtypes[0], group.flows[0].missing, group.axes, None)
-                    largest[group] = Question(group.flows[0], partial(_largest_norm, gauge), _Largest())
+                    [flow] = group.flows
+                    gauge = Gauge(flow.dtype, flow.missing, flow.tensor.nan_is_fill, group.axes, None)
+                    largest[group] = Question(flow, partial(_largest_norm, gauge), _Largest())
         readings = yield HandOn([*largest.values(), *_questions(group for group in cast if group not in largest)])
         broken = []
         for group in cast:
