@@ -13,19 +13,16 @@ from tensorcheck.core.tensor import Encoded, Tensor, TensorFile
 from tensorcheck.encodings.layout import Incomplete, Layout, NotUnderstood
 from tensorcheck.encodings.layouts import LAYOUTS, MAKING_LINEAR_LAYERS
 from tensorcheck.encodings.model import Model
+from tensorcheck.encodings.parts import CODES, cuts, find_lost_parts, module_of
 from tensorcheck.encodings.sources import Transposed
 
 NOT_UNDERSTOOD = "quantized in a way that is not understood"
 
-_CODES = re.compile(r"(^|[._])(qweight|weight_packed|W_q|qdata|int_data|weight\._data|packed_weight)$")
 _SCALES_BESIDE_CODES = ("scale", "scales", "weight_scales", "codebooks", "SCB")
 _PART = re.compile(r"scale|zero|absmax|quant_|g_idx|codebook|_shape$|SCB$|weight_format|\.biases$")
 _OWN = re.compile(r"[^.]*$|weight\.|\.")  # Not a name in a module further in.
 _SCALE = re.compile(r"scale(s|_inv|_2|_input|_weight)?$|absmax$|\.SCB$")
 _CACHE_SCALE = re.compile(r"(^|\.)([qkv]|kv|prob)_(scale|zero_point)$")
-_ANY_SCALE = re.compile(r"scal|absmax|SCB|codebook|lookup", re.IGNORECASE)
-_WEIGHT_SCALE = re.compile(r"(.*\.)(weight_scale(_inv)?|weight\.absmax|SCB|qzeros)$")
-_SCALING_METHODS = ("compressed-tensors", "fp8", "bitsandbytes", "gptq", "awq")
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 _INPUT_SMOOTHING = re.compile(r"pre_quant_scale$|act_pre_scale$")
@@ -40,14 +37,14 @@ def decode(files: Sequence[TensorFile]) -> None:
             try:
                 if layout := _layout_of(tensor, model):
                     file.tensors[position] = _decoded(tensor, layout)
-                    modules.add(_module_of(layout.name))
+                    modules.add(module_of(layout.name))
             except (ReadError, OSError) as error:
                 file.fail(tensor.name, f"its quantization cannot be read: {cause_of(error)}")
             except (NotUnderstood, ValueError, LookupError, TypeError, ArithmeticError) as error:
                 if isinstance(error, Incomplete) and model.is_whole:
                     file.findings.append(Finding("incomplete", "error", file.path, tensor.name, str(error)))
                 tensor.is_opaque, tensor.encoding = True, NOT_UNDERSTOOD
-                modules.add(_module_of(tensor.name))
+                modules.add(module_of(tensor.name))
     parts = {name for file in files for tensor in file.tensors if tensor.encoded for name in tensor.encoded.parts}
     for file in files:
         for tensor in file.tensors:
@@ -60,7 +57,7 @@ def decode(files: Sequence[TensorFile]) -> None:
                 f"{file.path}: measured as stored, being {NOT_UNDERSTOOD}: {words.listing(opaque, most=3)}"
             )
     if model.is_whole:
-        _find_lost_parts(model)
+        find_lost_parts(model)
 
 
 def _layout_of(tensor: Tensor, model: Model) -> Layout | None:
@@ -82,32 +79,13 @@ def _is_conv1d(layout: Layout, model: Model) -> bool:
     return model.config.get("model_type") in _CONV1D_MODELS and bool(_CONV1D.search(layout.name))
 
 
-def _find_lost_parts(model: Model) -> None:
-    """Codes with no scale at all, and scales with no codes."""
-    scaled = {name[:cut] for name in model.tensors if _ANY_SCALE.search(name) for cut in _cuts(name)}
-    for file in model.files:
-        for tensor in file.tensors:
-            is_bare = tensor.is_opaque and _module_of(tensor.name) not in scaled
-            if is_bare and (model.scheme.method in _SCALING_METHODS or _CODES.search(tensor.name)):
-                file.findings.append(Finding("incomplete", "error", file.path, tensor.name, "it has no scale"))
-            scale = _WEIGHT_SCALE.match(tensor.name) if model.scheme.method in _SCALING_METHODS else None
-            if scale and not model.get(
-                *(scale[1] + name for name in ("weight", "weight_packed", "qweight", "compressed"))
-            ):
-                file.warn("incomplete", tensor.name, "the weight that it scales is absent")
-
-
-def _cuts(name: str) -> list[int]:
-    return [0, *(at + offset for at, char in enumerate(name) if char in "._" for offset in (0, 1))]
-
-
 def _looks_quantized(tensor: Tensor, model: Model) -> bool:
     """A float weight of 16 bits or more never does, whatever lies beside it, unless it is bitsandbytes' one column."""
     name, is_weight = tensor.name, tensor.name.endswith(("weight", ".codes"))
     if tensor.dtype.inexact and tensor.dtype.bits > 8:
         is_column = is_weight and tensor.shape[1:] == (1,)
         return is_column and (bool(model.get(f"{name}.absmax")) or model.scheme.method == "bitsandbytes")
-    if _CODES.search(name):
+    if CODES.search(name):
         return True
     stem = name.rpartition(".")[0]
     has_scales = any(model.get(f"{stem}.{each}") for each in _SCALES_BESIDE_CODES) or model.get(f"{name}.absmax")
@@ -121,19 +99,13 @@ def _decoded(codes: Tensor, layout: Layout) -> Tensor:
     return Tensor(codes.name, FLOAT32, layout.source, tie=tie, origin=codes.origin, encoded=encoded)
 
 
-def _module_of(name: str) -> str:
-    """The start of the names of a weight's parts."""
-    module, dot, last = name.rpartition(".")
-    return module + dot if last.startswith(("weight", "qweight", "W_q", "codes")) else name.removesuffix(".qdata")
-
-
 def _belongs_to_quantization(tensor: Tensor, modules: Collection[str], model: Model) -> bool:
     name = tensor.name
     if not _PART.search(name):
         return False
     if _CACHE_SCALE.search(name) and (tensor.size == 1 or tensor.shape[1:] == (1, 1)):
         return bool(modules or model.scheme.method)
-    return any(name[:cut] in modules and _OWN.match(name[cut:]) and _PART.search(name[cut:]) for cut in _cuts(name))
+    return any(name[:cut] in modules and _OWN.match(name[cut:]) and _PART.search(name[cut:]) for cut in cuts(name))
 
 
 def fold(files: Sequence[TensorFile]) -> None:

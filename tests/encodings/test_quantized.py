@@ -187,3 +187,9 @@ def test_gpt2_holds_its_weights_transposed(cli):
     Path("q/config.json").write_text(json.dumps({"model_type": "gpt2"}))
     assert cli("cast", "q", "--decode", "--to", "fp32", "-o", "out").code == 0
     np.testing.assert_array_equal(load_file("out/model.safetensors")["up.c_fc.weight"], values.T)
+
+
+def test_a_part_that_the_other_weights_have(cli):
+    parts, _, _ = layouts.nvfp4()
+    save("q", parts | {f"next.{name}": part for name, part in parts.items() if name != "weight_global_scale"})
+    assert "up.next.weight_global_scale is absent" in cli("scan", "q").said

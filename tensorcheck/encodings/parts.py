@@ -1,0 +1,58 @@
+"""Which names belong to a quantized weight, and which of them a whole model has lost."""
+
+import re
+
+from tensorcheck.core.report import Finding
+from tensorcheck.core.tensor import Tensor
+from tensorcheck.encodings.model import Model
+
+CODES = re.compile(r"(^|[._])(qweight|weight_packed|W_q|qdata|int_data|weight\._data|packed_weight)$")
+
+_ANY_SCALE = re.compile(r"(?<!input_)(?<!input_global_)scal|absmax|SCB|codebook|lookup", re.IGNORECASE)
+_WEIGHT_SCALE = re.compile(r"(.*\.)(weight_scale(_inv)?|weight\.absmax|SCB|qzeros)$")
+_WEIGHTS = ("weight", "weight_packed", "qweight", "compressed")
+_OPTIONAL = re.compile(r"zero_point|g_idx|nested_")
+_SCALING_METHODS = ("compressed-tensors", "fp8", "bitsandbytes", "gptq", "awq")
+
+
+def module_of(name: str) -> str:
+    """The start of the names of a weight's parts."""
+    module, dot, last = name.rpartition(".")
+    return module + dot if last.startswith(("weight", "qweight", "W_q", "codes")) else name.removesuffix(".qdata")
+
+
+def cuts(name: str) -> list[int]:
+    """Where a module's name may end."""
+    return [0, *(at + offset for at, char in enumerate(name) if char in "._" for offset in (0, 1))]
+
+
+def _kind(codes: Tensor) -> tuple[str, str]:
+    return codes.name.removeprefix(module_of(codes.name)), codes.stored.dtype.name
+
+
+def _usual_parts(model: Model) -> dict[tuple[str, str], set[str]]:
+    """For each kind of codes: the parts that all its decoded weights have."""
+    usual: dict[tuple[str, str], set[str]] = {}
+    for tensor in (tensor for file in model.files for tensor in file.tensors):
+        if tensor.encoded and all(name.startswith(module_of(tensor.name)) for name in tensor.encoded.parts):
+            own = {name.removeprefix(module_of(tensor.name)) for name in tensor.encoded.parts}
+            usual[_kind(tensor)] = {part for part in own & usual.get(_kind(tensor), own) if not _OPTIONAL.search(part)}
+    return usual
+
+
+def find_lost_parts(model: Model) -> None:
+    usual, has_scales = _usual_parts(model), model.scheme.method in _SCALING_METHODS
+    scaled = {name[:cut] for name in model.tensors if _ANY_SCALE.search(name) for cut in cuts(name)}
+    for file in model.files:
+        for tensor in file.tensors:
+            module, message = module_of(tensor.name), None
+            if tensor.is_opaque:
+                if lost := sorted(part for part in usual.get(_kind(tensor), ()) if not model.get(module + part)):
+                    message = f"{module}{lost[0]} is absent, although the other weights have that part"
+                elif module not in scaled and (has_scales or CODES.search(tensor.name)):
+                    message = "it has no scale"
+            if message:
+                file.findings.append(Finding("incomplete", "error", file.path, tensor.name, message))
+            scale = _WEIGHT_SCALE.match(tensor.name) if has_scales else None
+            if scale and not model.get(*(scale[1] + name for name in _WEIGHTS)):
+                file.warn("incomplete", tensor.name, "the weight that it scales is absent")
