@@ -11,6 +11,8 @@ CODES = re.compile(r"(^|[._])(qweight|weight_packed|W_q|qdata|int_data|weight\._
 _ANY_SCALE = re.compile(r"(?<!input_)(?<!input_global_)scal|absmax|SCB|codebook|lookup", re.IGNORECASE)
 _WEIGHT_SCALE = re.compile(r"(.*\.)(weight_scale(_inv)?|weight\.absmax|SCB|qzeros)$")
 _WEIGHTS = ("weight", "weight_packed", "qweight", "compressed")
+_TORCHAO_CODES = re.compile(r"[._]qdata$")
+_WITHIN_LAYER = re.compile(r"[^.]*weight.*|[^.]*$")
 _OPTIONAL = re.compile(r"zero_point|g_idx|nested_")
 _SCALING_METHODS = ("compressed-tensors", "fp8", "bitsandbytes", "gptq", "awq")
 
@@ -18,7 +20,7 @@ _SCALING_METHODS = ("compressed-tensors", "fp8", "bitsandbytes", "gptq", "awq")
 def module_of(name: str) -> str:
     """The start of the names of a weight's parts."""
     module, dot, last = name.rpartition(".")
-    return module + dot if last.startswith(("weight", "qweight", "W_q", "codes")) else name.removesuffix(".qdata")
+    return module + dot if last.startswith(("weight", "qweight", "W_q", "codes")) else _TORCHAO_CODES.sub("", name)
 
 
 def cuts(name: str) -> list[int]:
@@ -49,7 +51,7 @@ def find_lost_parts(model: Model) -> None:
             if tensor.is_opaque:
                 if lost := sorted(part for part in usual.get(_kind(tensor), ()) if not model.get(module + part)):
                     message = f"{module}{lost[0]} is absent, although the other weights have that part"
-                elif module not in scaled and (has_scales or CODES.search(tensor.name)):
+                elif _WITHIN_LAYER.sub("", tensor.name) not in scaled and (has_scales or CODES.search(tensor.name)):
                     message = "it has no scale"
             if message:
                 file.findings.append(Finding("incomplete", "error", file.path, tensor.name, message))

@@ -193,3 +193,12 @@ def test_a_part_that_the_other_weights_have(cli):
     parts, _, _ = layouts.nvfp4()
     save("q", parts | {f"next.{name}": part for name, part in parts.items() if name != "weight_global_scale"})
     assert "up.next.weight_global_scale is absent" in cli("scan", "q").said
+
+
+@pytest.mark.parametrize(
+    ("codes", "scale"), [("_weight_qdata", "_weight_scale"), ("weight._data", "weight._scale"), ("W_q", "scale")]
+)
+def test_an_unknown_layout_with_its_scale_is_not_incomplete(cli, codes, scale):
+    save("q", {codes: np.ones((2, 2), "i1"), scale: NORM})
+    outcome = cli("scan", "q", "--strict")
+    assert (outcome.code, "not understood" in outcome.tensors[f"up.{codes}"]["encoding"]) == (0, True)

@@ -1,7 +1,7 @@
 """The table of tensors and their statistics."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tensorcheck.core import words
@@ -95,22 +95,22 @@ def table(rows: Sequence[Listed], files: Sequence[FileEntry], options: ViewOptio
 
 def remarks(files: Sequence[FileEntry]) -> Page:
     """Names what was let through or not looked at."""
-    entries = [entry for file in files for entry in file.tensors if entry.allowed or entry.encoding or entry.same_as]
-    decoded: dict[str, list[str]] = {}
-    for entry in (entry for file in files for entry in file.tensors):
-        if entry.decoded:
-            decoded.setdefault(entry.decoded.encoding, []).append(entry.name)
+    entries = [entry for file in files for entry in file.tensors]
     lists = {
-        "Decoded": [
-            f"{names[0] if len(names) == 1 else words.count(len(names), 'tensor')} ({how})"
-            for how, names in decoded.items()
-        ],
+        "Decoded": _by_kind((entry.name, entry.decoded.encoding) for entry in entries if entry.decoded),
         "Allowed": [f"{entry.allowed} in {entry.name}" for entry in entries if entry.allowed],
-        "Measured as stored": [f"{entry.name} ({entry.encoding})" for entry in entries if entry.encoding],
+        "Measured as stored": _by_kind((entry.name, entry.encoding) for entry in entries if entry.encoding),
         "Skipped, as they are not numbers": [f"{item.name} ({item.reason})" for file in files for item in file.skipped],
         "Counted once": [f"{entry.name} is {entry.same_as}" for entry in entries if entry.same_as],
     }
     return [dim(f"{title}: {words.listing(items)}") for title, items in lists.items() if items]
+
+
+def _by_kind(named: Iterable[tuple[str, str]]) -> list[str]:
+    kinds: dict[str, list[str]] = {}
+    for name, kind in named:
+        kinds.setdefault(kind, []).append(name)
+    return [f"{words.listing(names, most=1)} ({kind})" for kind, names in kinds.items()]
 
 
 def glimpse(entry: TensorEntry) -> Page:
