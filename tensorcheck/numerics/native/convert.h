@@ -75,9 +75,15 @@ KERNEL void unshuffle(const u8 *planes, u8 *out, size_t count, int size) {
     else interleave(planes, out, count, size);
 }
 
-/* Each byte stands for `per_byte` values, which its row of the table holds. Only a constant number is vectorised. */
+/* Each byte stands for `per_byte` values, which its row of the table holds. The empty asm keeps the
+   compiler from emulating a gather, which is slower than plain loads. */
 KERNEL void look_up(const u8 *restrict codes, size_t bytes, const f32 *restrict table, int per_byte, f32 *restrict out) {
-    for (size_t i = 0; i < bytes; i++) memcpy(out + i * per_byte, table + codes[i] * per_byte, 4 * per_byte);
+#pragma GCC unroll 8
+    for (size_t i = 0; i < bytes; i++) {
+        size_t code = codes[i];
+        __asm__("" : "+r"(code));
+        memcpy(out + i * per_byte, table + code * per_byte, 4 * per_byte);
+    }
 }
 
 KERNEL void rescale_group(f32 *restrict values, size_t count, float zero, float scale) {
