@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -33,6 +34,7 @@ _TORCHAO_CLASSES = (
     "AffineQuantizedTensor/PlainAQTTensorImpl",
     "AffineQuantizedTensor/Float8AQTTensorImpl",
 )
+_WEIGHT = re.compile(r"weight|proj|kernel|(^|[./])w\d*$")
 _NVFP4_GROUP, _MX_GROUP = 16, 32
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # The column that each four bits of a word hold.
 
@@ -51,6 +53,8 @@ def scaled(codes: Tensor, model: Model) -> Layout | None:
     scale = model.get(f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('.weight')}.scale_weight")
     if not scale or (codes.dtype.inexact and codes.dtype.bits > 8) or codes.dtype.bits > 32:
         return None
+    if not (codes.dtype.inexact or model.scheme.method or _WEIGHT.search(name)):
+        return None  # An image, say, beside its scale.
     require(model.scheme.method in _PLAIN_METHODS)
     if codes.dtype.name == "uint8":
         return _fp4(codes, name, scale, model)

@@ -202,3 +202,10 @@ def test_an_unknown_layout_with_its_scale_is_not_incomplete(cli, codes, scale):
     save("q", {codes: np.ones((2, 2), "i1"), scale: NORM})
     outcome = cli("scan", "q", "--strict")
     assert (outcome.code, "not understood" in outcome.tensors[f"up.{codes}"]["encoding"]) == (0, True)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2"])
+def test_integers_beside_a_scale_are_not_always_weights(cli, dtype):
+    np.savez("m.npz", image=np.ones((2, 2), dtype), image_scale=[5.0])
+    outcome = cli("clip", "m.npz", "--value", 0, 1)
+    assert (outcome.code, outcome.tensors["image"]["max"], outcome.tensors["image_scale"]["max"]) == (0, 1, 1)
