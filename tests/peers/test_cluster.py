@@ -7,6 +7,7 @@ import time
 
 import distributed
 import h5py
+import netCDF4
 import numpy as np
 import pytest
 import torch
@@ -54,6 +55,11 @@ def test_reports_equal_the_local_ones_even_if_a_worker_dies(cli, dask, monkeypat
     values[17] = np.nan
     with h5py.File("step_2.h5", "w") as file:
         file.create_dataset("w", values.shape, "f4", chunks=(100, 1000), fillvalue=np.nan)[:3000] = values[:3000]
+    with netCDF4.Dataset("gaps.nc", "w") as file:
+        file.createDimension("time", None)
+        packed = file.createVariable("t", "f4", "time")
+        packed.scale_factor = 2.0
+        packed[:] = np.ma.masked_array([1, np.nan, 0], [0, 0, 1])
     for command in (
         ["scan", ".", "--detail"],
         ["diff", "step_1.npy", "step_2.h5"],

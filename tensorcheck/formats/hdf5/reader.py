@@ -116,10 +116,11 @@ class _Reader:
                 tensor.role = "index"
             tensor.aliases = aliases
             if attributes or self.netcdf:
-                # Readers unpack only plain numbers.
-                tensor.attributes = (
-                    attributes if source is whole else {key: attributes[key] for key in _FILLS if key in attributes}
-                )
+                # Readers unpack only plain numbers. References could not travel to a cluster's worker.
+                keys = attributes.keys() if source is whole else attributes.keys() & _FILLS
+                tensor.attributes = {
+                    key: attributes[key] for key in keys if np.asarray(attributes[key]).dtype != object
+                }
             if addresses := conventions.dimension_addresses(dataset, attributes):
                 self.axes[tensor] = [(found.place.region, address) for address in addresses]
                 greatest = () if virtual else dataset.get_space().get_simple_extent_dims(True)
