@@ -13,6 +13,8 @@ from tensorcheck.numerics.decode import is_missing
 from tensorcheck.numerics.pattern import Marks
 from tensorcheck.numerics.stats import Stats
 
+_USUAL_TAIL = 0.01  # A series of observations often ends in a few that are not in yet.
+
 
 class Absences(NamedTuple):
     last_steps: int = 0  # How many at the end of the time axis hold nothing.
@@ -34,10 +36,10 @@ def may_have_absences(tensor: Tensor, stats: Stats) -> bool:
 
 
 def absences(tensor: Tensor, stats: Stats) -> Absences:
-    return Absences(
-        _empty_last_steps(tensor) if _may_stop_early(tensor, stats) else 0,
-        _default_fills(tensor.stored) if _may_hold_default_fill(tensor, stats) else Marks(),
-    )
+    empty = _empty_last_steps(tensor) if _may_stop_early(tensor, stats) else 0
+    if len(tensor.shape) == 1 and empty < _USUAL_TAIL * tensor.size:
+        empty = 0
+    return Absences(empty, _default_fills(tensor.stored) if _may_hold_default_fill(tensor, stats) else Marks())
 
 
 def _is_present(tensor: Tensor, block: Array) -> Array:

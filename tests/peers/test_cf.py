@@ -129,3 +129,8 @@ def test_a_packed_zarr_chunk_that_is_absent_is_not_its_offset(cli):
     os.remove("d.zarr/t/c/1/0")
     outcome = cli("scan", "d.zarr")
     assert (rules(outcome), outcome.tensors["t"]["unwritten"]) == (["unwritten"], 15)
+
+
+def test_a_long_series_may_end_in_a_few_gaps(cli):
+    dataset([*range(999), np.nan], "time").to_netcdf("d.nc", encoding={"t": {"_FillValue": -1}})
+    assert cli("scan", "d.nc", "--strict").code == 0

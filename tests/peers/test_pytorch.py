@@ -180,3 +180,20 @@ def test_appended_checkpoints_all_count(cli):
         for value in (1.0, NAN):
             torch.save({"w": torch.tensor([value])}, file, _use_new_zipfile_serialization=False)
     assert cli("scan", "a.pt").tensors["1.w"]["nan"] == 1
+
+
+def test_distributed_tensors_have_plain_names_and_are_not_cast(cli, monkeypatch):
+    from torch import distributed
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        spread = distribute_tensor(torch.ones(4, 2), init_device_mesh("cpu", (1,)), [Shard(0)])
+        sharded = sharded_tensor.ones(sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu"]), 4, 2)
+        torch.save({"w": spread, "s": sharded}, "d.pt")
+    finally:
+        distributed.destroy_process_group()
+    assert cli("scan", "d.pt").tensors.keys() == {"w", "s"}
+    assert cli("cast", "d.pt", "--to", "bf16", "-o", "out.pt").code == 2
