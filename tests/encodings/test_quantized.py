@@ -209,3 +209,11 @@ def test_integers_beside_a_scale_are_not_always_weights(cli, dtype):
     np.savez("m.npz", image=np.ones((2, 2), dtype), image_scale=[5.0])
     outcome = cli("clip", "m.npz", "--value", 0, 1)
     assert (outcome.code, outcome.tensors["image"]["max"], outcome.tensors["image_scale"]["max"]) == (0, 1, 1)
+
+
+def test_scales_of_activations_are_missed_only_in_a_model_that_is_quantized_alike(cli):
+    parts, values, _ = layouts.packed_int8()
+    save("static", parts | {"input_scale": np.float32([2])})
+    save("bare", parts)
+    save("plain", {"weight": values.astype("f4")})
+    assert [cli("diff", "static", other).code for other in ("plain", "bare")] == [0, 1]

@@ -74,18 +74,15 @@ def diff_paths(a: str, b: str, selection: Selection, settings: Settings, engine:
 
 def diff_sides(a: Side, b: Side, settings: Settings, engine: Engine) -> Report[Diff]:
     left, right, inventory, notes = by_name(a, b, settings.prefixes, settings.renames)
-    for own, other, label in ((left, right, b.label), (right, left, a.label)):
-        if tied := ties.stand_ins(own, other):
-            other.update({name: other[twin] for name, twin in tied.items()})
-            notes.append(
-                f"Saved once in {label}: {words.listing([f'{name} is {twin}' for name, twin in tied.items()])}"
-            )
+    notes += [*ties.fill_in(right, left, b.label), *ties.fill_in(left, right, a.label)]
     pairs = {name: (left[name], right[name]) for name in left if name in right}
     unpaired = [Unpaired(name, each, False, b.label) for name, each in left.items() if name not in right]
     unpaired += [Unpaired(name, each, True, a.label) for name, each in right.items() if name not in left]
     inventory += [_fate_of(each, settings) for each in unpaired]
-    # The scales of activations have no counterpart in a model that is not quantized.
-    lone = [each for each in unpaired if not settings.common and each.each.tensor.role != "encoding"]
+    lone = [] if settings.common else unpaired
+    schemes = _quantizations(left), _quantizations(right)
+    if schemes[0] != schemes[1] or not schemes[0]:  # Then the scales of activations have no counterpart.
+        lone = [each for each in lone if each.each.tensor.role != "encoding"]
     if having(Fate.FAILED, inventory):
         lone = unpaired = []  # What an unreadable file would have held is not known to be missing.
     elif not pairs and not lone:
@@ -103,8 +100,7 @@ def diff_sides(a: Side, b: Side, settings: Settings, engine: Engine) -> Report[D
             compared.append(Compared(name, first, second, b.label, found, settings.max_rel_l2))
     order = _ORDERS[settings.order] if settings.order else _worst_first
     compared.sort(key=lambda pair: order(pair, pair.found or Difference()))
-    encoded = [each.tensor.encoded for pair in pairs.values() for each in pair if each.tensor.is_quantized]
-    if labels := sorted({each.label for each in encoded if each}):
+    if labels := sorted(schemes[0] | schemes[1]):
         notes.append(f"Quantized tensors are compared by their values: {words.listing(labels)}")
     for side in (a, b):
         inventory += side.inputs.audit(engine, inventory)
@@ -120,6 +116,10 @@ def diff_sides(a: Side, b: Side, settings: Settings, engine: Engine) -> Report[D
     return conclude(
         "diff", body, inventory, findings, a.inputs.notes + b.inputs.notes + notes + prefix_advice(unpaired), Policy()
     )
+
+
+def _quantizations(side: Mapping[str, Selected]) -> set[str]:
+    return {each.tensor.encoded.label for each in side.values() if each.tensor.encoded and each.tensor.is_quantized}
 
 
 def _fate_of(lone: Unpaired, settings: Settings) -> Item:

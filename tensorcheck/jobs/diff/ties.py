@@ -3,13 +3,22 @@
 import re
 from collections.abc import Mapping
 
+from tensorcheck.core import words
 from tensorcheck.core.selection import Selected
 
 _HEAD = re.compile(r"(^|\.)lm_head\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|shared)\.weight$")
 
 
-def stand_ins(own: Mapping[str, Selected], other: Mapping[str, Selected]) -> dict[str, str]:
+def fill_in(side: dict[str, Selected], fuller: Mapping[str, Selected], label: str) -> list[str]:
+    """Adds to a side the names that it did not save, and returns a note on them."""
+    tied = _stand_ins(fuller, side)
+    side.update({name: side[twin] for name, twin in tied.items()})
+    listed = words.listing([f"{name} is {twin}" for name, twin in tied.items()])
+    return [f"Saved once in {label}: {listed}"] if tied else []
+
+
+def _stand_ins(own: Mapping[str, Selected], other: Mapping[str, Selected]) -> dict[str, str]:
     """For names that only `own` has: the name under which `other` holds the same tensor."""
     lone = [name for name in own if name not in other]
     if not lone:
