@@ -129,7 +129,9 @@ def test_scales_in_another_shard(cli):
         save_file({name: part for name, part in parts.items() if places[name] == shard}, f"q/{shard}")
     Path("q/model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     assert cli("scan", "q").tensors["weight_packed"]["max"] == values.max()
-    assert cli("cast", "q", "--decode", "--to", "fp32", "-o", "out").code == 0
+    decode = ["cast", "q", "--decode", "--to", "fp32", "-o", "out"]
+    assert "as a whole" in cli(*decode, "--exclude-file", "model-00001*").said
+    assert cli(*decode).code == 0
     index = json.loads(Path("out/model.safetensors.index.json").read_text())
     assert index == {"weight_map": {"weight": places["weight_packed"]}, "metadata": {"total_size": 4 * values.size}}
 

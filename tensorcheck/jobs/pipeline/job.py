@@ -1,12 +1,13 @@
 """Runs a pipeline over files: plans its steps, makes the last pass, and writes only if all is well."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorcheck.checks.table import conclude, judge
 from tensorcheck.checks.values import Examined
 from tensorcheck.core import globs
-from tensorcheck.core.errors import NumericsError, ReadError, WriteError
+from tensorcheck.core.errors import NumericsError, ReadError, UsageError, WriteError
 from tensorcheck.core.inventory import Fate, Item, failed, having
 from tensorcheck.core.report import Finding, Report
 from tensorcheck.core.selection import Selected, Selection
@@ -43,9 +44,7 @@ def run_pipeline(
     with open_handles():
         inputs = open_paths(paths, selection, engine)
         if settings.decodes:
-            from tensorcheck.encodings import quantized
-
-            quantized.fold(list(inputs.files))
+            _decode(inputs)
         inputs = inputs.without(_unchangeable(inputs, destination, steps))
         while True:
             run = _Run(inputs, steps, destination, settings, engine)
@@ -55,6 +54,16 @@ def run_pipeline(
             if len(refused) in (0, len(inputs.files)):
                 return run.report(command, notes)
             inputs = inputs.without(refused)
+
+
+def _decode(inputs: Inputs) -> None:
+    from tensorcheck.encodings import quantized
+
+    shards = {os.path.normpath(path) for index in inputs.found.indexes for path in index.shards}
+    for item in having(Fate.LEFT_OUT, inputs.found.items):
+        if os.path.normpath(item.file or "") in shards - {os.path.normpath(file.path) for file in inputs.files}:
+            raise UsageError(f"a model is decoded as a whole, but its shard {item.file} is left out")
+    quantized.fold(list(inputs.files))
 
 
 def _unchangeable(inputs: Inputs, destination: Destination, steps: Sequence[Step]) -> dict[TensorFile, str]:
