@@ -1,7 +1,6 @@
 """A model's tensors by name, wherever they lie, and what its configuration says of their quantization."""
 
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -14,6 +13,7 @@ from tensorcheck.core.dtypes import Array
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Fetcher
 from tensorcheck.core.tensor import Tensor, TensorFile
+from tensorcheck.formats import shards
 from tensorcheck.formats.companions import QUANTIZATION_FILES
 from tensorcheck.numerics.decode import decode
 from tensorcheck.storage.stores import open_store
@@ -81,8 +81,8 @@ class Model:
     @property
     def is_whole(self) -> bool:
         """Whether all its shards are here, so that what is absent is lost."""
-        numbered = re.search(r"-of-(\d+)\.\w+$", self.files[0].path)
-        return not any(file.problems for file in self.files) and len(self.files) >= int(numbered[1] if numbered else 1)
+        is_readable = not any(file.problems for file in self.files)
+        return is_readable and len(self.files) >= shards.series_length(self.files[0].path)
 
     @cached_property
     def config(self) -> Mapping[str, Any]:

@@ -45,16 +45,18 @@ def _usual_parts(model: Model) -> dict[tuple[str, str], set[str]]:
 def find_lost_parts(model: Model) -> None:
     usual, has_scales = _usual_parts(model), model.scheme.method in _SCALING_METHODS
     scaled = {name[:cut] for name in model.tensors if _ANY_SCALE.search(name) for cut in cuts(name)}
+
+    def lack_of(codes: Tensor) -> str | None:
+        module = module_of(codes.name)
+        if lost := sorted(part for part in usual.get(_kind(codes), ()) if not model.get(module + part)):
+            return f"{module}{lost[0]} is absent, although the other weights have that part"
+        needs_scale = has_scales or CODES.search(codes.name)
+        return "it has no scale" if needs_scale and _WITHIN_LAYER.sub("", codes.name) not in scaled else None
+
     for file in model.files:
         for tensor in file.tensors:
-            module, message = module_of(tensor.name), None
-            if tensor.is_opaque:
-                if lost := sorted(part for part in usual.get(_kind(tensor), ()) if not model.get(module + part)):
-                    message = f"{module}{lost[0]} is absent, although the other weights have that part"
-                elif _WITHIN_LAYER.sub("", tensor.name) not in scaled and (has_scales or CODES.search(tensor.name)):
-                    message = "it has no scale"
-            if message:
-                file.findings.append(Finding("incomplete", "error", file.path, tensor.name, message))
+            if tensor.is_opaque and (lack := lack_of(tensor)):
+                file.findings.append(Finding("incomplete", "error", file.path, tensor.name, lack))
             scale = _WEIGHT_SCALE.match(tensor.name) if has_scales else None
             if scale and not model.get(*(scale[1] + name for name in _WEIGHTS)):
                 file.warn("incomplete", tensor.name, "the weight that it scales is absent")

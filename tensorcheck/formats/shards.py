@@ -12,6 +12,7 @@ from tensorcheck.storage.stores import open_store
 INDEX_SUFFIXES = tuple(f"{extension}.index.json" for extension in (".safetensors", ".bin", ".pt", ".pth"))
 UNFINISHED = "Finish the download or the copy"
 
+_IN_SERIES = re.compile(r"-\d+(-of-(\d+)\.\w+)$")
 _NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)$")
 
 
@@ -40,9 +41,15 @@ def is_leftover_index(path: str, paths: Collection[str]) -> bool:
     return not has_shards and any(other.endswith(".safetensors") for other in beside)
 
 
+def series_length(path: str) -> int:
+    """How many shards a file's name says that its model has."""
+    found = _IN_SERIES.search(path)
+    return int(found[2]) if found else 1
+
+
 def series_of(path: str) -> str:
     """Equal for the shards of one model."""
-    return re.sub(r"-\d+(-of-\d+\.\w+)$", r"\1", path)
+    return _IN_SERIES.sub(r"\1", path)
 
 
 def gaps_in_numbering(shards: Collection[str], known: Collection[str]) -> Iterator[list[str]]:

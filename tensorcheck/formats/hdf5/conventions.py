@@ -7,21 +7,13 @@ import h5py
 import numpy as np
 
 from tensorcheck.core.dtypes import Array
+from tensorcheck.core.packing import ENCODING_ATTRIBUTES
 from tensorcheck.core.tensor import Role
 
 Attributes = dict[str, Any]
 
 _TELLING = {
-    *(
-        "_FillValue",
-        "missing_value",
-        "valid_min",
-        "valid_max",
-        "valid_range",
-        "scale_factor",
-        "add_offset",
-        "_Unsigned",
-    ),
+    *ENCODING_ATTRIBUTES,
     *("climatology", "grid_mapping", "grid_mapping_name", "cf_role", "geometry_type", "crs_wkt", "spatial_ref"),
     *("units", "calendar", "DIMENSION_LIST"),
     *("CLASS", "NAME", "_NCProperties", "_Netcdf4Dimid", "_Netcdf4Coordinates", "coordinates", "bounds"),

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -51,7 +51,8 @@ class _Named(NamedTuple):
 
 
 def by_name(a: Side, b: Side, prefixes: Sequence[str], renames: Sequence[Rename]) -> Matched:
-    selection, sides = a.inputs.selection, _common_names(_named(a, prefixes), _named(b, prefixes), renames)
+    selection, parts = a.inputs.selection, _parts(a) | _parts(b)
+    sides = _common_names(_named(a, prefixes, parts), _named(b, prefixes, parts), renames)
     spellings = [
         (name, spelling)
         for side in sides
@@ -61,7 +62,7 @@ def by_name(a: Side, b: Side, prefixes: Sequence[str], renames: Sequence[Rename]
     wanted = {name for name, spelling in spellings if selection.selects(spelling)}
     wanted -= {name for name, spelling in spellings if globs.matches_any(spelling, selection.exclude)}
     inventory = [*a.inputs.others(), *b.inputs.others()]
-    for file, tensor in (*_parts(a), *_parts(b)):
+    for tensor, file in parts.items():
         inventory.append(Item(Fate.LEFT_OUT, file.path, tensor.name, "compared as a part of its quantized tensor"))
     if not having(Fate.FAILED, inventory):
         inventory += unmatched_includes(selection, [spelling for _, spelling in spellings])
@@ -79,15 +80,14 @@ def by_name(a: Side, b: Side, prefixes: Sequence[str], renames: Sequence[Rename]
     return matched
 
 
-def _parts(side: Side) -> list[tuple[TensorFile, Tensor]]:
+def _parts(side: Side) -> dict[Tensor, TensorFile]:
     """The scales and the like that are already in the decoded values."""
     tensors = [(file, tensor) for file in side.inputs.files for tensor in file.tensors]
     names = {name for _, tensor in tensors if tensor.encoded for name in tensor.encoded.parts}
-    return [(file, tensor) for file, tensor in tensors if tensor.role == "encoding" and tensor.name in names]
+    return {tensor: file for file, tensor in tensors if tensor.role == "encoding" and tensor.name in names}
 
 
-def _named(side: Side, prefixes: Sequence[str]) -> list[_Named]:
-    parts = {tensor for _, tensor in _parts(side)}
+def _named(side: Side, prefixes: Sequence[str], parts: Collection[Tensor]) -> list[_Named]:
     return [
         _Named(reduce(str.removeprefix, prefixes, tensor.decoded_name), file, tensor)
         for file in side.inputs.files
