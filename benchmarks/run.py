@@ -5,6 +5,7 @@ Inputs are made in FOLDER once, and kept.
 
 import argparse
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -122,6 +123,15 @@ def gradcheck(folder, rounds):
         row(title, *cost(timings[title]), ratio(timings[title], timings["start"]))
 
 
+def trace(folder, rounds):
+    heading("parameters", "a plain step", "traced", "under detect_anomaly")
+    for width, depth in (64, 2), (256, 4):
+        parameters, plain, *others = map(
+            float, subprocess.check_output(peer("traced_step", str(width), str(depth))).split()
+        )
+        row(f"{parameters / 1e6:.1f}M", f"{plain * 1000:.0f} ms", *(f"{each / plain:.2f}×" for each in others))
+
+
 def scale(folder, rounds):
     heading("case", "time", "memory", "compared with", "ratio")
     path, port = input_file(folder, "float32-1G-32.safetensors"), free_port()
@@ -146,7 +156,7 @@ def scale(folder, rounds):
     row("200,000 tensors, as JSON", *cost(many), "20,000 tensors", ratio(many, few))
 
 
-SUITES = {suite.__name__: suite for suite in [scan, types, quantized, peers, write, diff, gradcheck, scale]}
+SUITES = {suite.__name__: suite for suite in [scan, types, quantized, peers, write, diff, gradcheck, trace, scale]}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

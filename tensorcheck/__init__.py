@@ -17,6 +17,7 @@ _HOMES = {
     "SparseTensor": "frameworks.sparse",
     "evaluate": "api.gradients",
     "gradcheck": "api.gradients",
+    "trace": "api.tracing",
     "NumericsError": "core.errors",
     "TensorcheckError": "core.errors",
     "Report": "api.report",

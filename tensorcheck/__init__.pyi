@@ -4,6 +4,7 @@ from tensorcheck.api.checks import scan as scan
 from tensorcheck.api.gradients import evaluate as evaluate
 from tensorcheck.api.gradients import gradcheck as gradcheck
 from tensorcheck.api.report import Report as Report
+from tensorcheck.api.tracing import trace as trace
 from tensorcheck.api.transforms import cast as cast
 from tensorcheck.api.transforms import clip_by_average_norm as clip_by_average_norm
 from tensorcheck.api.transforms import clip_by_global_norm as clip_by_global_norm

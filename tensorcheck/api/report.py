@@ -21,7 +21,7 @@ class Report(report.Report[Any]):
 
     def __repr__(self) -> str:
         shown = complaints.of_report(self)[:_LINES_SHOWN]
-        lines = [": ".join(filter(None, (each.file, each.tensor, each.text))) for each in shown]
+        lines = [": ".join(filter(None, (each.place, each.tensor, each.text))) for each in shown]
         return "\n  ".join([f"<Report of {self.command}: {self.status}", *lines]) + ">"
 
 

@@ -11,6 +11,7 @@ class Breach(NamedTuple):
     message: str
     file: str | None = None
     tensor: str | None = None
+    line: int | None = None
 
 
 def error(each: Selected, message: str) -> Breach:

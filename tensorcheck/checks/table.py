@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from tensorcheck.checks import changes, demands, differences, runs, values
+from tensorcheck.checks import changes, demands, differences, runs, traces, values
 from tensorcheck.checks.breach import Breach
 from tensorcheck.checks.changes import BrokenNorm, BrokenRange, CastEffect, Clamped, Flushed, Uncoalesced
 from tensorcheck.checks.demands import Applied, Covered
 from tensorcheck.checks.differences import Compared, Labelled, Unpaired
 from tensorcheck.checks.policy import Policy
 from tensorcheck.checks.runs import Jump
+from tensorcheck.checks.traces import Overflowing, Traced
 from tensorcheck.checks.values import Examined, NonFinite, Strays
 from tensorcheck.core.entries import Totals
 from tensorcheck.core.inventory import Fate, Item, having
@@ -85,6 +86,12 @@ RULES = [
         {Labelled: differences.labels},
     ),
     Rule("jump", "A tensor has outgrown its earlier checkpoints", {Jump: runs.jump}),
+    Rule("harm", "A program's NaN or Inf reaches its loss, state, checkpoint or output", {Traced: traces.harm}),
+    Rule(
+        "escape", "A program's NaN only leaves as a number or an array, or stays in a gradient", {Traced: traces.escape}
+    ),
+    Rule("swallowed", "A 16-bit forward pass overflows, and no harm shows", {Traced: traces.swallowed}),
+    Rule("would-overflow", "A module's output is beyond a type's range", {Overflowing: traces.would_overflow}),
     Rule("gradient", "A gradient is wrong, or is not finite"),
     Rule("inconclusive", "A gradient could not be judged, beside one that is wrong"),
 ]
@@ -99,7 +106,7 @@ _BY_TYPE = {
 def judge(results: Iterable[object], policy: Policy) -> list[Finding]:
     """Applies to each result all rules for its type."""
     return [
-        Finding(name, breach.severity, breach.file, breach.tensor, breach.message, result)
+        Finding(name, breach.severity, breach.file, breach.tensor, breach.message, result, line=breach.line)
         for result in results
         for name, check in _BY_TYPE[type(result)]
         for breach in check(result, policy)

@@ -6,7 +6,7 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 import click
@@ -16,7 +16,7 @@ from tensorcheck.core import words
 from tensorcheck.core.errors import TensorcheckError, cause_of
 from tensorcheck.core.locations import without_secrets
 
-COMMANDS = ("scan", "clip", "cast", "run", "eval", "gradcheck", "diff", "timeline")
+COMMANDS = ("scan", "clip", "cast", "run", "eval", "gradcheck", "diff", "timeline", "trace")
 _RUN_USERS_CODE = ("gradcheck",)
 COULD_NOT_CHECK, INTERRUPTED = 2, 130
 
@@ -53,7 +53,7 @@ def _print_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None
     help="Show the version, and which kernel is in use.",
 )  # fmt: skip
 def cli() -> None:
-    """Tell whether the numbers in tensor files are healthy.
+    """Tell whether the numbers in tensor files and running programs are healthy.
 
     \b
     Example:
@@ -105,6 +105,14 @@ def run() -> None:
                 stream.flush()
         os._exit(code)
 
+    if command != "trace":  # A traced program must find the process as Python leaves it.
+        _tune(command, leave)
+    with contextlib.suppress(OSError):  # The complaint itself may have nowhere to go.
+        code = main(sys.argv[1:])
+    sys.exit(code)
+
+
+def _tune(command: str, leave: Callable[[], None]) -> None:
     if command not in _RUN_USERS_CODE:
         atexit.register(leave)  # It runs last, when every library has cleaned up.
     if command not in (*_RUN_USERS_CODE, "eval"):
@@ -114,6 +122,3 @@ def run() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that unfinished outputs are removed.
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(number, signal.default_int_handler)
-    with contextlib.suppress(OSError):  # The complaint itself may have nowhere to go.
-        code = main(sys.argv[1:])
-    sys.exit(code)

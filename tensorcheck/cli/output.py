@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from tensorcheck.cli.hints import with_hints
+from tensorcheck.cli.main import INTERRUPTED
 from tensorcheck.cli.options import Parsed
 from tensorcheck.core.errors import TensorcheckError, UsageError, cause_of
 from tensorcheck.core.inventory import failed
@@ -60,7 +61,7 @@ def reporting(command: click.Command) -> click.Command:
         for kind, path in further:
             report = _write(kind, path, report, options)
         _print(output, report, options)
-        return EXIT_CODES[report.status]
+        return INTERRUPTED if report.interrupted else EXIT_CODES[report.status]
 
     command.callback = run
     command.params += _FLAGS

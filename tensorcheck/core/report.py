@@ -21,6 +21,7 @@ class Finding(NamedTuple):
     message: str
     data: object = None  # What the rule judged. Code reads this, and never the message.
     hint: str = ""  # What to do next. Only the command line knows its flags, so it adds this.
+    line: int | None = None  # Where the file is source code.
 
     @property
     def text(self) -> str:
@@ -34,6 +35,7 @@ class Report(Generic[Body]):
     inventory: Sequence[Item] = ()
     findings: Sequence[Finding] = ()
     notes: Sequence[str] = ()
+    interrupted: bool = False
 
     @cached_property
     def errors(self) -> list[Item]:

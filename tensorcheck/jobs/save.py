@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from tensorcheck.checks.policy import Policy
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.errors import UsageError, WriteError, cause_of
-from tensorcheck.core.report import Report
-from tensorcheck.core.tensor import TensorFile
+from tensorcheck.core.report import Finding, Report
+from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.formats import memory, table
 from tensorcheck.formats.common.format import Format
 from tensorcheck.formats.common.writer import Target
@@ -17,6 +18,11 @@ from tensorcheck.jobs.pipeline.readings import Readings
 from tensorcheck.measure.engine import Engine
 from tensorcheck.storage import opened
 from tensorcheck.storage.staging import Staging
+
+
+class Saved(NamedTuple):
+    paths: list[str]
+    warnings: list[Finding]
 
 
 def format_for(path: str, *, force: bool) -> Format:
@@ -34,17 +40,18 @@ def format_for(path: str, *, force: bool) -> Format:
 def save(
     report: Report[Evaluated], arrays: Mapping[str, Array], path: str, format: Format, *, force: bool
 ) -> Report[Evaluated]:
-    file = TensorFile(path, "memory", tensors=[memory.tensor_of(name, values) for name, values in arrays.items()])
-    writer, staging = (
-        table.writer_of(format)(file, {}, Target(path, fresh=True)),
-        Staging("other files" if force else "nothing"),
-    )
+    saved = write([memory.tensor_of(name, values) for name, values in arrays.items()], path, format, force=force)
+    return replace(report, body=report.body._replace(written=saved.paths), findings=[*report.findings, *saved.warnings])
+
+
+def write(tensors: list[Tensor], path: str, format: Format, *, force: bool) -> Saved:
+    writer = table.writer_of(format)(TensorFile(path, "memory", tensors=tensors), {}, Target(path, fresh=True))
+    staging = Staging("other files" if force else "nothing")
     try:
         with writer.writing(staging.new_file(path)) as sinks:
             Readings(Policy(), Engine()).write([], sinks, [], "Writing")
-        written = staging.commit()
+        return Saved(staging.commit(), list(writer.warnings))
     except OSError as error:
         raise WriteError(f"cannot write {path}: {cause_of(error)}") from error
     finally:
         staging.discard()
-    return replace(report, body=report.body._replace(written=written), findings=[*report.findings, *writer.warnings])

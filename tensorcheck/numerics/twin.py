@@ -3,6 +3,7 @@
 Arrays are C-contiguous, and flat unless said otherwise.
 """
 
+import ctypes
 import math
 from functools import cache
 from typing import Any
@@ -56,6 +57,14 @@ def moments(values: Array) -> tuple[float, float, float, float]:
         mean = float(wide.mean())
     wide -= mean
     return pivot, rest + mean, float(np.square(wide, out=wide).sum()), squares
+
+
+def peak(address: int, size: int, width: int) -> int:
+    """The largest magnitude, as a bit pattern, of the floats of 2, 4 or 8 bytes in that memory. Null holds none."""
+    if not address or not size:
+        return 0
+    patterns = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), f"u{width}")
+    return int((patterns & (1 << 8 * width - 1) - 1).max())
 
 
 @cache

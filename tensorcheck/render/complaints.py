@@ -16,6 +16,11 @@ class Complaint(NamedTuple):
     file: str | None
     tensor: str | None
     text: str
+    line: int | None = None
+
+    @property
+    def place(self) -> str | None:
+        return f"{self.file}:{self.line}" if self.line else self.file
 
 
 def of_errors(errors: Iterable[Item]) -> list[Complaint]:
@@ -23,7 +28,7 @@ def of_errors(errors: Iterable[Item]) -> list[Complaint]:
 
 
 def of_findings(findings: Iterable[Finding]) -> list[Complaint]:
-    return [Complaint(each.severity, each.rule, each.file, each.tensor, each.text) for each in findings]
+    return [Complaint(each.severity, each.rule, each.file, each.tensor, each.text, each.line) for each in findings]
 
 
 def of_report(report: Report[Any]) -> list[Complaint]:

@@ -20,12 +20,13 @@ def _property(words: str) -> str:
 
 
 def render(report: Report[Any], options: ViewOptions) -> str:
-    groups: dict[tuple[str, str | None], list[str]] = {}
+    groups: dict[tuple[str, str | None, int | None], list[str]] = {}
     for each in complaints.of_report(report):
         message = f"{each.tensor}: {each.text}" if each.tensor else each.text
-        groups.setdefault(("warning" if each.level == "warning" else "error", each.file), []).append(inert(message))
+        severity = "warning" if each.level == "warning" else "error"
+        groups.setdefault((severity, each.file, each.line), []).append(inert(message))
     commands = []
-    for (severity, file), messages in groups.items():
+    for (severity, file, line), messages in groups.items():
         shown, room = list[str](), _ANNOTATION_CHARACTERS - _KEPT_FREE
         for message in first(messages, options):
             if shown and len(_data(message)) > room:
@@ -35,5 +36,6 @@ def render(report: Report[Any], options: ViewOptions) -> str:
         if len(shown) < len(messages):
             shown.append(f"and {len(messages) - len(shown):,} more")
         place = f"file={_property(file)}," if file else ""
+        place += f"line={line}," if line else ""
         commands.append(f"::{severity} {place}title=tensorcheck {report.command}::" + _data("\n".join(shown)) + "\n")
     return "".join(commands) + text.render(report, options)  # The log gets the usual report.

@@ -111,3 +111,14 @@ def test_dequantize_is_table_less_zero_times_scale(kernel, per_byte, width, grou
         out = np.empty((3, width), np.float32)
         kernel.dequantize(codes, out, table, *factors, width, group)
         np.testing.assert_array_equal(out, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("size", [0, 1, 63, 64, 1000])
+def test_the_peak_is_the_largest_magnitude(kernel, dtype, size):
+    for last in (0, -9, np.inf, -np.inf, np.nan):
+        values = np.random.default_rng(size).normal(size=size).astype(dtype)
+        values[-1:] = last
+        expected = np.abs(values).max(initial=0)
+        found = np.array(kernel.peak(values.ctypes.data, values.nbytes, values.itemsize), dtype.replace("f", "u"))
+        assert np.array_equal(found.view(dtype), expected, equal_nan=True)

@@ -15,10 +15,12 @@ from tensorcheck.jobs.gradcheck.results import Gradchecks
 from tensorcheck.jobs.pipeline.results import Pipelined
 from tensorcheck.jobs.scan import Scan
 from tensorcheck.jobs.timeline.results import Timeline
+from tensorcheck.jobs.trace.results import Trace
 from tensorcheck.render.json import keys_of
 
 SCHEMA = json.loads(files("tensorcheck").joinpath("report.schema.json").read_text())
 BODIES = {"scan": Scan, "eval": Evaluated, "gradcheck": Gradchecks, "diff": Diff, "timeline": Timeline}
+BODIES["trace"] = Trace
 BODIES |= dict.fromkeys(("clip", "cast", "run"), Pipelined)
 
 

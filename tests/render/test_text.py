@@ -55,4 +55,4 @@ def test_data_comes_first(text):
 def test_a_cast_that_wipes_out_a_tensor_does_not_fit(text, targets):
     np.save("w.npy", np.float32([0.01, 0.02, 0.03, 2]))
     shown = text("cast", "w.npy", "--to", targets).out
-    assert ("fits" in shown, "mostly zero" in shown) == (False, True)
+    assert (" fits" in shown, "mostly zero" in shown) == (False, True)

@@ -7,6 +7,7 @@
 #include "scan.h"
 #include "convert.h"
 #include "compare.h"
+#include "peak.h"
 
 COMPILE(scan, (const char *x, size_t n, const Layout *layout, Scan *out), (x, n, layout, out))
 COMPILE(widen, (const void *x, f32 *out, size_t n, const Layout *layout), (x, out, n, layout))
@@ -15,6 +16,7 @@ COMPILE(narrow, (const u32 *x, void *out, size_t n, const Layout *layout, uint32
 COMPILE(scale, (const f32 *x, f32 *out, size_t n, double factor), (x, out, n, factor))
 COMPILE(compare, (const f32 *a, const f32 *b, size_t n, const Tolerance *t, Comparison *out), (a, b, n, t, out))
 COMPILE(dequantize, (const u8 *codes, f32 *out, const Quantization *q), (codes, out, q))
+COMPILE(peak, (const void *x, size_t bytes, int width, uint64_t *out), (x, bytes, width, out))
 COMPILE(unshuffle, (const u8 *x, u8 *out, size_t n, int size), (x, out, n, size))
 
 /* On a small block, handing the GIL over would cost more than the work. */
@@ -113,6 +115,17 @@ static PyObject *py_compare(PyObject *self, PyObject *args) {
     return Py_BuildValue("LLLLd", c.over, c.first_over, c.most_absolute, c.most_relative, c.squares);
 }
 
+/* It takes an address, since a buffer of a framework's tensor costs more to make than to read. */
+static PyObject *py_peak(PyObject *self, PyObject *args) {
+    unsigned long long address;
+    Py_ssize_t bytes;
+    int width;
+    uint64_t top = 0;
+    if (!PyArg_ParseTuple(args, "Kni", &address, &bytes, &width)) return NULL;
+    if (address) RUN(peak, bytes, ((const void *)(uintptr_t)address, bytes, width, &top));
+    return PyLong_FromUnsignedLongLong(top);
+}
+
 /* Names the instruction set in use. An argument caps it, so that tests reach every build on one CPU. */
 static PyObject *py_instruction_set(PyObject *self, PyObject *args) {
     int cap = level;
@@ -124,7 +137,7 @@ static PyObject *py_instruction_set(PyObject *self, PyObject *args) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     METHOD(scan), METHOD(widen), METHOD(narrow), METHOD(scale), METHOD(unshuffle), METHOD(compare),
-    METHOD(dequantize), METHOD(instruction_set), {NULL},
+    METHOD(dequantize), METHOD(peak), METHOD(instruction_set), {NULL},
 };
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 

@@ -23,6 +23,7 @@ VIEWS = {
     "gradcheck": "gradcheck",
     "diff": "diff",
     "timeline": "timeline",
+    "trace": "trace",
 }
 
 _VERDICTS = {
@@ -77,7 +78,7 @@ def _listed(items: Sequence[Complaint], noun: str, options: ViewOptions) -> Page
 
 
 def _item(item: Complaint) -> list[Line]:
-    place = [Span(f"{item.file}: ")] if item.file else []
+    place = [Span(f"{item.place}: ")] if item.file else []
     place += [Span(item.tensor, "bold"), Span(": ")] if item.tensor else []
     # Only a traceback has further lines. Any other line break came from a file, and is escaped.
     message, *frames = item.text.split("\n") if item.file is None and item.level == "unreadable" else [item.text]

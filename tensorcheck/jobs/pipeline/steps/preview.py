@@ -17,7 +17,7 @@ from tensorcheck.numerics.loss import Loss, loss_of
 from tensorcheck.numerics.pattern import Marks
 from tensorcheck.numerics.stats import Stats
 
-_CAVEAT = "Only stored values were checked. Activations were not, and may still overflow"
+_CAVEAT = "Only stored values were checked. Activations may still overflow: `tensorcheck trace --fits` checks those"
 
 
 def _losses(dtype: DType, missing: Array | None, trials: list[tuple[DType, float]], block: Array, box: Box) -> Results:

@@ -1,0 +1,61 @@
+"""`with tensorcheck.trace():`"""
+
+import warnings
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any, Self
+
+from tensorcheck.api.report import Report, public
+from tensorcheck.core.errors import NumericsError, TensorcheckError
+from tensorcheck.jobs.trace.job import Tracing, fit_types
+from tensorcheck.jobs.trace.watch import Settings
+from tensorcheck.render import complaints, render
+from tensorcheck.render.page import ViewOptions
+
+
+class trace:
+    """Finds where the NaN and Inf of the PyTorch code in its block are born.
+
+    It raises NumericsError at the first one that does harm, or with `keep_going` at the end of the block. So it does
+    if a module's output would overflow a type in `fits`. `report` has the details.
+    """
+
+    def __init__(self, fits: Iterable[Any] = (), keep_going: bool = False) -> None:
+        names = fits.split(",") if isinstance(fits, str) else [str(dtype).removeprefix("torch.") for dtype in fits]
+        self._settings = Settings(fits=fit_types(names), keep_going=keep_going)
+        self._begin()
+
+    def _begin(self) -> None:
+        self._tracing = Tracing(self._settings, self._failure)
+        self._raised: NumericsError | None = None
+
+    @property
+    def report(self) -> Report:
+        """So far, or of the whole block once it has ended."""
+        return public(self._tracing.report())
+
+    def _failure(self) -> NumericsError:
+        self._raised = NumericsError(render("text", self.report, ViewOptions()).removeprefix("FAILED  ").rstrip())
+        return self._raised
+
+    def __enter__(self) -> Self:
+        self._begin()
+        self._tracing.__enter__()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._tracing.__exit__()
+        was_stopped = error is not None and error is self._raised
+        is_explained = self._tracing.conclude(error, was_stopped=was_stopped)
+        self._raised = None  # Its traceback holds the program's tensors.
+        if error is not None and not is_explained:
+            if not was_stopped:
+                self._tracing.broke(f"the block raised {type(error).__name__}")
+            return
+        report = self.report
+        if report.failures:
+            raise self._failure() from error
+        if report.errors:
+            raise TensorcheckError(report.errors[0].message)
+        for each in complaints.of_findings(report.findings):
+            warnings.warn(": ".join(filter(None, (each.place, each.tensor, each.text))), RuntimeWarning, stacklevel=2)

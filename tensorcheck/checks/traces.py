@@ -1,0 +1,133 @@
+"""Rules for a traced program: which NaN and Inf do harm, and how to say where they came from."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tensorcheck.checks.breach import Breach
+from tensorcheck.checks.policy import Policy
+from tensorcheck.core import words
+from tensorcheck.core.dtypes import DTYPES, DType
+from tensorcheck.core.report import Severity
+from tensorcheck.core.trails import Birth, Cause, Kind, Sighting, Trail, Where
+
+KIND_NAMES: dict[Kind, str] = {"nan": "NaN", "+inf": "Inf", "-inf": "-Inf"}
+_PHASES = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer"}
+
+
+class Traced(NamedTuple):
+    sighting: Sighting
+    severity: Severity
+    step: int  # Of the origin.
+    file: str | None
+    line: int | None
+
+
+class Overflowing(NamedTuple):
+    dtype: DType
+    module: str  # The first.
+    absmax: float
+    step: int
+    others: Sequence[str]
+
+
+def _is_meant(trail: Trail, kind: Kind) -> bool:
+    """A mask, or a -Inf that is made or loaded before the model runs, as the log of a prior is."""
+    birth = trail.birth
+    if trail.is_mask:
+        return True
+    is_prepared = birth.cause is Cause.INPUT or (
+        birth.cause is Cause.POLE and birth.phase == "forward" and not birth.site.module
+    )
+    return is_prepared and kind == birth.kind == "-inf" and not trail.is_spent
+
+
+def severity_of(sighting: Sighting) -> Severity | None:
+    """None for what healthy programs do."""
+    trail, kind = sighting.trail, sighting.kind
+    is_meant, is_placeholder = _is_meant(trail, kind), trail.birth.cause is Cause.LITERAL and not trail.is_spent
+    match sighting.where:
+        case Where.LOSS:
+            is_harmless = trail.birth.scaled
+        case Where.PARAMETER:
+            is_harmless = trail.is_unread or (is_meant and kind == "-inf")
+        case Where.BUFFER | Where.OPTIMIZER | Where.CHECKPOINT:
+            is_harmless = trail.is_unread or is_meant or is_placeholder
+        case Where.OUTPUT | Where.TRAINING_OUTPUT:
+            is_harmless = trail.is_unread or is_meant
+        case Where.GRADIENT:
+            is_harmless = trail.birth.scaled
+        case Where.PYTHON:
+            is_expected = trail.birth.scaled or is_placeholder or trail.is_unread
+            return "warning" if kind == "nan" and not is_expected else None
+        case _:
+            is_harmless = False
+    return None if is_harmless else "error"
+
+
+def is_narrow_overflow(birth: Birth) -> bool:
+    """The result may be finite and wrong, as when a norm divides by it."""
+    is_narrow = birth.dtype in DTYPES and DTYPES[birth.dtype].narrow
+    return birth.cause is Cause.OVERFLOW and birth.phase == "forward" and is_narrow and not birth.scaled
+
+
+def call_of(birth: Birth) -> str:
+    """As `log(0.0) at [3, 1]`."""
+    call = f"{birth.function}({', '.join(birth.operands)})" if birth.phase != "input" else KIND_NAMES[birth.kind]
+    return f"{call} at {words.index(birth.index_)}" if birth.index_ else call
+
+
+def outcome_of(sighting: Sighting) -> str:
+    name = sighting.name
+    return {
+        Where.LOSS: "reaches the loss",
+        Where.PARAMETER: f"reaches the parameter {name}" if name else "reaches a parameter",
+        Where.BUFFER: f"reaches the buffer {name}",
+        Where.OPTIMIZER: f"reaches the optimizer's {name}",
+        Where.CHECKPOINT: f"would be saved as {name}" if name else "would be saved",
+        Where.OUTPUT: f"reaches the output of {name}",
+        Where.GRADIENT: f"is left in the gradient of {name}" if name else "is left in a gradient",
+        Where.SCALER: f"makes the loss scaler skip {name}",
+        Where.EXCEPTION: f"ends the program with {name}",
+        Where.PYTHON: f"leaves through {name}()",
+        Where.NOWHERE: "is swallowed, so later values may be finite and wrong",
+    }[sighting.where]
+
+
+def _story(traced: Traced) -> Iterator[Breach]:
+    birth = traced.sighting.trail.birth
+    kind, module = KIND_NAMES[birth.kind], f" in module {birth.site.module}" if birth.site.module else ""
+    if birth.cause is Cause.RECEIVED:
+        origin = f"{kind} comes from another rank, through {birth.op}"
+    elif birth.phase == "input":
+        origin = f"{kind} comes from outside ({birth.op}){module}"
+    elif birth.cause is Cause.OVERFLOW:
+        origin = f"{birth.op} overflows {birth.dtype}{module}, in {_PHASES[birth.phase]}"
+    else:
+        origin = f"{birth.op} makes {kind}{module}, in {_PHASES[birth.phase]}"
+    count = f"{birth.bad:,} of {words.count(birth.size, 'value')}"
+    message = f"{origin}, at step {traced.step}: {call_of(birth)}, {count}. It {outcome_of(traced.sighting)}"
+    yield Breach(traced.severity, message, traced.file, line=traced.line)
+
+
+def harm(traced: Traced, policy: Policy) -> Iterator[Breach]:
+    if traced.severity == "error":
+        yield from _story(traced)
+
+
+def escape(traced: Traced, policy: Policy) -> Iterator[Breach]:
+    if traced.severity == "warning" and traced.sighting.where is not Where.NOWHERE:
+        yield from _story(traced)
+
+
+def swallowed(traced: Traced, policy: Policy) -> Iterator[Breach]:
+    if traced.sighting.where is Where.NOWHERE:
+        yield from _story(traced)
+
+
+def would_overflow(found: Overflowing, policy: Policy) -> Iterator[Breach]:
+    limit = words.number(float(found.dtype.largest))
+    message = f"the first output that would overflow {found.dtype}, at step {found.step}: it reaches "
+    message += f"{words.number(found.absmax)}, and the limit is {limit}"
+    if found.others:
+        message += f". Then {words.listing(found.others, most=2)}"
+    yield Breach("error", message, None, found.module)

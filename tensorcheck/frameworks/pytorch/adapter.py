@@ -1,0 +1,216 @@
+"""Hooks into the few calls that give a program its shape: modules, backward, optimizers, scalers and saving."""
+
+import gc
+import os
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import ModuleType
+from typing import Any, Self
+from weakref import WeakSet
+
+import torch
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from tensorcheck.core.trails import Listener, Sighting, Site, Unseen, Where
+from tensorcheck.frameworks.patches import once_imported, wrapped
+from tensorcheck.frameworks.pytorch import private, values
+from tensorcheck.frameworks.pytorch.blame import Blame
+from tensorcheck.frameworks.pytorch.harm import Harm, leaves_of
+from tensorcheck.frameworks.pytorch.mode import Screen
+from tensorcheck.frameworks.pytorch.modules import Modules
+from tensorcheck.frameworks.pytorch.ops import tensors_in
+from tensorcheck.frameworks.pytorch.outputs import outputs_of
+from tensorcheck.frameworks.pytorch.sites import Sites
+
+Function = Callable[..., Any]
+
+
+class PyTorch:
+    def __init__(self, listener: Listener, *, fill_empty: bool, is_late: bool) -> None:
+        """It `is_late` if the program may have made its models already."""
+        self.listener, self.is_late = listener, is_late
+        self.sites, self.modules = Sites(PyTorch._call_module.__code__), Modules()
+        self.blame = Blame(listener, self.sites)
+        self.harm = Harm(listener, self.blame, self.modules)
+        self.screen = Screen(listener, self.blame, fill_empty=fill_empty, on_leaving=self._note_leaving)
+        self._undo = ExitStack()
+        self._process, self._thread = os.getpid(), threading.get_ident()
+        self._skipped_for: Sighting | None = None
+        self._older_optimizers: WeakSet[Any] = WeakSet()
+
+    @property
+    def ops(self) -> int:
+        return self.screen.count
+
+    def __enter__(self) -> Self:
+        for each in gc.get_objects() if self.is_late else ():
+            if issubclass(type(each), torch.nn.Module) and "_modules" in vars(each):
+                self.modules.note_parent(each)
+            elif issubclass(type(each), torch.optim.Optimizer):
+                self._older_optimizers.add(each)
+        with ExitStack() as undo:
+            for owner, name, wrapper in [
+                (torch.autograd, "backward", self._backward),
+                (torch.optim.Optimizer, "__init__", self._make_optimizer),
+                (torch.amp.GradScaler, "scale", self._scale),
+                (torch.amp.GradScaler, "step", self._scaled_step),
+                (torch.amp.GradScaler, "update", self._update_scale),
+                (torch, "save", self._save),
+                (torch.Tensor, "tolist", self._leave),
+                (torch.Tensor, "numpy", self._leave),
+                (torch.Tensor, "__repr__", self._leave),
+            ]:
+                undo.enter_context(wrapped(owner, name, partial(self._if_ours, wrapper)))
+            undo.enter_context(wrapped(torch.nn.Module, private.MODULE_CALL, self._call_module))
+            undo.enter_context(register_module_module_registration_hook(self.modules.note_parent))
+            undo.enter_context(register_optimizer_step_pre_hook(self._begin_update))
+            undo.enter_context(register_optimizer_step_post_hook(self._end_update))
+            undo.enter_context(once_imported("torch._dynamo", self._run_eagerly))
+            undo.enter_context(once_imported("safetensors.torch", self._watch_safetensors))
+            undo.enter_context(self.screen)
+            self._undo.push(undo.pop_all())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._undo.close()
+
+    def finish(self, *, is_whole: bool) -> None:
+        self.harm.check_state()
+        if is_whole:
+            self.harm.check_gradients()
+
+    def latest(self, error: BaseException) -> Sighting | None:
+        number, found = self.screen.raised
+        if number == id(error):
+            found = sorted(found, key=lambda each: -each.trail.suspicion)
+        else:
+            is_recent = self.listener.step - self.blame.latest_step <= 1
+            found = [self.blame.latest] if self.blame.latest and is_recent else []
+        if not found:
+            return None
+        site = self.sites.of_traceback(error.__traceback__)
+        return Sighting(found[0].trail, found[0].kind, Where.EXCEPTION, "", site, self.listener.step)
+
+    def _run_eagerly(self, dynamo: ModuleType) -> None:
+        self._undo.enter_context(private.compiling_nothing(partial(self.listener.missed, Unseen.COMPILED)))
+
+    def _watch_safetensors(self, safetensors: ModuleType) -> None:
+        for name in ("save", "save_file"):
+            self._undo.enter_context(wrapped(safetensors, name, partial(self._if_ours, self._save)))
+
+    def _is_ours(self) -> bool:
+        """The hooks are global. The mode is this thread's, and that of autograd's threads."""
+        is_seen = threading.get_ident() == self._thread or private.current_node() is not None
+        return is_seen and os.getpid() == self._process
+
+    def _if_ours(self, wrapper: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(function, *args, **kwargs) if self._is_ours() else function(*args, **kwargs)
+
+    def _call_module(self, call: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_ours():
+            self.listener.missed(Unseen.MODULE_IN_THREAD)
+            return call(module, *args, **kwargs)
+        calls = self.sites.calls
+        is_outermost = not calls and private.current_node() is None
+        if module not in self.modules.names:
+            self.harm.check_model(self.modules.name(module))
+        name = self.modules.names[module]
+        if is_outermost:
+            if private.is_inferring() or not module.training:
+                self.listener.inference_began(name.number)
+            self.harm.check_state()
+        caller = self.sites.here(2)
+        calls.append(Site(caller.user, caller.library, name.path))
+        try:
+            result = call(module, *args, **kwargs)
+        finally:
+            calls.pop()
+        if self.listener.wants_outputs and not name.is_wrapper and private.current_node() is None:
+            with private.unobserved():
+                self.listener.module_finished(name.number, name.path, outputs_of(result, self.blame))
+        if is_outermost:
+            self.harm.check_state()
+            outputs = [(f"{name.path}:{key}" if key else name.path, t) for key, t in values.named_tensors(result)]
+            self.harm.check(outputs, Where.OUTPUT if private.is_inferring() else Where.TRAINING_OUTPUT)
+        return result
+
+    def _backward(self, backward: Function, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if private.current_node() is not None:  # A checkpoint's, within another.
+            return backward(tensors, grad_tensors, *args, **kwargs)
+        roots = list(tensors_in(tensors))
+        if self._older_optimizers:
+            self._find_optimizer(roots)
+        self.harm.check([("", root) for root in roots if grad_tensors is None or root.numel() == 1], Where.LOSS)
+        self.harm.check_state()
+        news = self.blame.news
+        result = backward(tensors, grad_tensors, *args, **kwargs)
+        self.harm.note_gradients(roots if self.blame.news > news else [])
+        self.listener.backward_ended()
+        return result
+
+    def _find_optimizer(self, roots: list[Any]) -> None:
+        """One from before the trace counts the steps only if this is its model."""
+        leaves = set(map(id, leaves_of(roots)))
+        groups = (group for each in self._older_optimizers for group in getattr(each, "param_groups", ()))
+        if any(id(parameter) in leaves for group in groups for parameter in group["params"]):
+            self.listener.optimizer_made()
+        self._older_optimizers.clear()
+
+    def _make_optimizer(self, init: Function, /, *args: Any, **kwargs: Any) -> None:
+        init(*args, **kwargs)
+        self.listener.optimizer_made()
+
+    def _begin_update(self, optimizer: Any, *arguments: object) -> None:
+        if self._is_ours():
+            self.sites.updates += 1
+            if self.sites.updates == 1:  # Optimizers and scalers wrap each other.
+                self.listener.update_began(id(optimizer))
+
+    def _end_update(self, optimizer: Any, *arguments: object) -> None:
+        if self._is_ours():
+            self.sites.updates -= 1
+            self.harm.check_state(optimizer)
+            if not self.sites.updates:
+                self.listener.update_ended(id(optimizer))
+
+    def _scale(self, scale: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.blame.is_scaling = self.blame.is_scaled = scaler.is_enabled()
+        try:
+            return scale(scaler, *args, **kwargs)
+        finally:
+            self.blame.is_scaling = False
+
+    def _scaled_step(self, step: Function, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """A step that the scaler skips counts too."""
+        self._begin_update(optimizer)
+        result = step(scaler, optimizer, *args, **kwargs)
+        self._skipped_for = self.harm.bad_gradient()
+        self._end_update(optimizer)
+        return result
+
+    def _update_scale(self, update: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> None:
+        with private.unobserved():
+            before = scaler.get_scale()
+        update(scaler, *args, **kwargs)
+        if scaler.is_enabled() and self.listener.is_checking:
+            with private.unobserved():
+                scale = scaler.get_scale()
+            self.listener.scaler_updated(scale, self._skipped_for if scale < before or not scale else None)
+
+    def _save(self, save: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Before it is written, perhaps over a good one."""
+        saved = args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
+        self.harm.check(values.named_tensors(saved), Where.CHECKPOINT)
+        return save(*args, **kwargs)
+
+    def _leave(self, convert: Function, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if private.modes_in_this_thread():  # Or it is we who ask.
+            self._note_leaving(tensor, convert.__name__)
+        return convert(tensor, *args, **kwargs)
+
+    def _note_leaving(self, tensor: Any, how: str) -> None:
+        if self.blame.marks.any_alive() and self.blame.marks.may_hold(tensor):
+            self.harm.check([(how.strip("_").replace("local_scalar_dense", "item"), tensor)], Where.PYTHON)
