@@ -18,7 +18,7 @@ def examples(page):
 
 
 def needs_peers(example):
-    return "train.py" in example
+    return any(word in example for word in ("train.py", "siamese", "import torch"))
 
 
 def run(kind, example, text):
@@ -29,10 +29,17 @@ def run(kind, example, text):
         exec(example, {})
     elif kind == "console":
         command, _, shown = example.partition("\n")
-        assert text(*shlex.split(command)[2:]).out == shown
+        assert _command(shlex.split(command)[2:], text)[1] == shown
     elif kind == "sh":
         for line in example.splitlines():
             _run_line(line, text)
+
+
+def _command(arguments, text):
+    if arguments[0] != "trace":
+        return text(*arguments)
+    done = subprocess.run([sys.executable, "-m", "tensorcheck", *arguments], capture_output=True, text=True)
+    return done.returncode, done.stdout
 
 
 def _run_line(line, text):
@@ -42,4 +49,4 @@ def _run_line(line, text):
     elif program == "tensorcheck" and "://" in line:  # Its server is not ours, so only its flags are tried.
         cli.get_command(None, arguments[0]).make_context(arguments[0], arguments[1:])
     elif program == "tensorcheck":
-        assert text(*arguments).code == ("exit 1" in line), line
+        assert _command(arguments, text)[0] == ("exit 1" in line), line
