@@ -29,7 +29,7 @@ def remedy_for(sighting: Sighting) -> str | None:
         return "The memory is read before it is written. Initialise it"
     if birth.phase == "input":
         if sighting.where in (Where.PARAMETER, Where.BUFFER) and not trail.hops:
-            return "The weights were bad when they were loaded. Scan the checkpoint"
+            return "The weights were bad when first seen. Scan the checkpoint, or check the earlier steps too"
         return "The input is bad. Scan the data, and drop or fill those values"
     if birth.phase == "optimizer" and birth.dtype == "float16" and ("addcdiv" in birth.op or "adam" in birth.op):
         return "Adam's eps of 1e-8 is 0 in float16. Keep the weights in float32 and use autocast, or set eps=1e-4"

@@ -41,6 +41,12 @@ def _is_meant(trail: Trail, kind: Kind) -> bool:
     return is_prepared and kind == birth.kind == "-inf" and not trail.is_spent
 
 
+def _is_loaded_record(trail: Trail) -> bool:
+    """A single Inf from a checkpoint, as a best loss or an observer's minimum begins."""
+    birth = trail.birth
+    return birth.cause is Cause.INPUT and birth.size == 1 and birth.kind != "nan" and not trail.is_spent
+
+
 def severity_of(sighting: Sighting) -> Severity | None:
     """None for what healthy programs do."""
     trail, kind = sighting.trail, sighting.kind
@@ -51,7 +57,7 @@ def severity_of(sighting: Sighting) -> Severity | None:
         case Where.PARAMETER:
             is_harmless = trail.is_unread or (is_meant and kind == "-inf")
         case Where.BUFFER | Where.OPTIMIZER | Where.CHECKPOINT:
-            is_harmless = trail.is_unread or is_meant or is_placeholder
+            is_harmless = trail.is_unread or is_meant or is_placeholder or _is_loaded_record(trail)
         case Where.OUTPUT | Where.TRAINING_OUTPUT:
             is_harmless = trail.is_unread or is_meant
         case Where.GRADIENT:

@@ -30,6 +30,36 @@ class Fault(NamedTuple):
 
 
 FAULTS = {
+    "evaluation without no_grad": Fault(
+        """
+train(m, lambda step: m(x).sum())
+y = x.log()  # origin
+m.eval()(y)""",
+        "forward", "log", 4, "output",
+    ),
+    "a saved object": Fault(
+        """
+import argparse
+torch.save(argparse.Namespace(w=x.sqrt()), "saved.pt")  # origin""",
+        "forward", "sqrt", 0, "checkpoint",
+    ),
+    "a loss given to grad": Fault(
+        """
+torch.autograd.grad(m(x).sum() * x.sqrt().sum(), m.parameters())  # origin""",
+        "forward", "sqrt", 0, "loss",
+    ),
+    "a ranking": Fault(
+        """
+x.sqrt().topk(2).indices.tolist()  # origin""",
+        "forward", "sqrt", 0, "python", severity="warning",
+    ),
+    "every batch skipped": Fault(
+        """
+optimizer = torch.optim.SGD(m.parameters())
+loss = m(x.sqrt()).sum()  # origin
+if loss.isfinite(): loss.backward()""",
+        "forward", "sqrt", 0, "output", severity="warning",
+    ),
     "root at zero": Fault(
         """
 def loss(step):
@@ -341,6 +371,12 @@ h * square.mean().rsqrt()""",
 }  # fmt: skip
 
 HEALTHY = {
+    "a resumed record": """
+m.register_buffer("best", torch.from_numpy(np.array([np.inf], "f4")))
+train(m, lambda step: m(x).sum())
+torch.save(m.state_dict(), "resumed.pt")""",
+    "export": "torch.export.export(m, (x,)); m(x)",
+    "jit.trace": "assert torch.equal(torch.jit.trace(m, x)(x), m(x))",
     "masks in float16": """
 scores = (x * 40).half() + torch.full((6, 4), torch.finfo(torch.float16).min).triu(1).half()
 (scores + (1 - torch.ones(6, 4).tril().half()) * -1e9).softmax(-1).tolist()

@@ -57,6 +57,13 @@ def test_the_operands_and_the_count():
         torch.save(x, "x.pt")
 
 
+def test_parameters_that_no_call_or_optimizer_touches():
+    model, by_hand = torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.zeros(2, requires_grad=True)
+    for tensor, said in (model[0].weight, "parameter 0.weight"), (by_hand, "a parameter"):
+        with pytest.raises(tensorcheck.NumericsError, match=said), tensorcheck.trace(), torch.no_grad():
+            tensor /= 0
+
+
 def test_each_origin_once():
     text = """
 for step in range(5):

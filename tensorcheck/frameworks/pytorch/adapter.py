@@ -40,6 +40,7 @@ class PyTorch:
         self._process, self._thread = os.getpid(), threading.get_ident()
         self._skipped_for: Sighting | None = None
         self._older_optimizers: WeakSet[Any] = WeakSet()
+        self._trained: WeakSet[Any] = WeakSet()  # The models that have run in training mode.
 
     @property
     def ops(self) -> int:
@@ -52,8 +53,9 @@ class PyTorch:
             elif issubclass(type(each), torch.optim.Optimizer):
                 self._older_optimizers.add(each)
         with ExitStack() as undo:
-            for owner, name, wrapper in [
+            hooks: list[tuple[Any, str, Function]] = [
                 (torch.autograd, "backward", self._backward),
+                (torch.autograd, "grad", self._grad),
                 (torch.optim.Optimizer, "__init__", self._make_optimizer),
                 (torch.amp.GradScaler, "scale", self._scale),
                 (torch.amp.GradScaler, "step", self._scaled_step),
@@ -62,7 +64,8 @@ class PyTorch:
                 (torch.Tensor, "tolist", self._leave),
                 (torch.Tensor, "numpy", self._leave),
                 (torch.Tensor, "__repr__", self._leave),
-            ]:
+            ]
+            for owner, name, wrapper in hooks:
                 undo.enter_context(wrapped(owner, name, partial(self._if_ours, wrapper)))
             undo.enter_context(wrapped(torch.nn.Module, private.MODULE_CALL, self._call_module))
             undo.enter_context(register_module_module_registration_hook(self.modules.note_parent))
@@ -79,6 +82,7 @@ class PyTorch:
 
     def finish(self, *, is_whole: bool) -> None:
         self.harm.check_state()
+        self.harm.check_survivors()
         if is_whole:
             self.harm.check_gradients()
 
@@ -107,9 +111,13 @@ class PyTorch:
         return is_seen and os.getpid() == self._process
 
     def _if_ours(self, wrapper: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(function, *args, **kwargs) if self._is_ours() else function(*args, **kwargs)
+        if self._is_ours() and not private.is_capturing():
+            return wrapper(function, *args, **kwargs)
+        return function(*args, **kwargs)
 
     def _call_module(self, call: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if private.is_capturing():
+            return call(module, *args, **kwargs)
         if not self._is_ours():
             self.listener.missed(Unseen.MODULE_IN_THREAD)
             return call(module, *args, **kwargs)
@@ -134,8 +142,14 @@ class PyTorch:
         if is_outermost:
             self.harm.check_state()
             outputs = [(f"{name.path}:{key}" if key else name.path, t) for key, t in values.named_tensors(result)]
-            self.harm.check(outputs, Where.OUTPUT if private.is_inferring() else Where.TRAINING_OUTPUT)
+            self.harm.check(outputs, Where.OUTPUT if self._is_evaluating(module) else Where.TRAINING_OUTPUT)
         return result
+
+    def _is_evaluating(self, model: Any) -> bool:
+        """Eval mode alone says little, since pretrained models come in it and are trained so."""
+        if model.training:
+            self._trained.add(model)
+        return private.is_inferring() or (not model.training and model in self._trained)
 
     def _backward(self, backward: Function, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
         if private.current_node() is not None:  # A checkpoint's, within another.
@@ -150,6 +164,11 @@ class PyTorch:
         self.harm.note_gradients(roots if self.blame.news > news else [])
         self.listener.backward_ended()
         return result
+
+    def _grad(self, grad: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if private.current_node() is None:
+            self.harm.check([("", root) for root in tensors_in(outputs) if root.numel() == 1], Where.LOSS)
+        return grad(outputs, *args, **kwargs)
 
     def _find_optimizer(self, roots: list[Any]) -> None:
         """One from before the trace counts the steps only if this is its model."""
@@ -203,7 +222,7 @@ class PyTorch:
     def _save(self, save: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Before it is written, perhaps over a good one."""
         saved = args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
-        self.harm.check(values.named_tensors(saved), Where.CHECKPOINT)
+        self.harm.check(values.named_tensors(saved, opened=set()), Where.CHECKPOINT)
         return save(*args, **kwargs)
 
     def _leave(self, convert: Function, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,11 @@
 """Looks for NaN and Inf in the places where they may do harm, and tells the listener."""
 
+import gc
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+import torch
 
 from tensorcheck.core.trails import Cause, Listener, Sighting, Where
 from tensorcheck.frameworks.pytorch import private, values
@@ -57,6 +60,19 @@ class Harm:
                 owner = self.name_of(parameter)
                 self.check([(f"{key} of {owner}" if owner else key, t) for key, t in marked], Where.OPTIMIZER)
         self._news_seen = self.blame.news
+
+    def check_survivors(self) -> None:
+        """At the end, the models that were never called, and the tensors that were trained by hand."""
+        if not self.blame.news or not self.blame.marks.any_alive():
+            return
+        alive = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module | torch.Tensor)]
+        models = [each for each in alive if isinstance(each, torch.nn.Module) and "_modules" in vars(each)]
+        for model in sorted(models, key=lambda model: -len(list(model.modules()))):
+            self.check(self._marked(model.named_parameters()), Where.PARAMETER)
+            self.check(self._marked(model.named_buffers()), Where.BUFFER)
+        with private.unobserved():
+            trained = [each for each in alive if isinstance(each, torch.Tensor) and private.is_updated_leaf(each)]
+        self.check(self._marked(("", each) for each in trained), Where.PARAMETER)
 
     def _marked(self, tensors: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
         with private.unobserved():

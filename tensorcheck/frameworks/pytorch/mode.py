@@ -10,7 +10,7 @@ from tensorcheck.core.trails import Listener
 from tensorcheck.frameworks.pytorch import masks, ops, private, values
 from tensorcheck.frameworks.pytorch.blame import Blame, Found
 from tensorcheck.frameworks.pytorch.ops import Op, Role, tensors_in
-from tensorcheck.frameworks.pytorch.private import next_node_number
+from tensorcheck.frameworks.pytorch.private import is_capturing, next_node_number
 from tensorcheck.frameworks.pytorch.values import is_clean
 
 _MOST_COPIED = 1 << 26  # Bytes of an operand that an op overwrites, kept so that its values can be shown.
@@ -38,6 +38,8 @@ class Screen(private.DispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] = _NO_KEYWORDS
     ) -> Any:
+        if is_capturing():
+            return func(*args, **kwargs)
         if types and any(map(values.is_dispatching, types)):
             return NotImplemented  # The subclass turns it into plain ops, which come here.
         op = self._ops.get(id(func)) or self._ops.setdefault(id(func), ops.describe(func))
@@ -80,6 +82,8 @@ class Screen(private.DispatchMode):  # type: ignore[misc]
         if op.leaves:
             self.on_leaving(args[0], op.name)
             return self._run(op, args, kwargs)
+        if op.ranks:
+            self.on_leaving(args[0], op.name)
         bound = op.bound(args, kwargs)
         written = list(tensors_in([bound[position] for position in op.writes(bound)]))
         earlier = {id(tensor): self._copy(op, tensor) for tensor in written}

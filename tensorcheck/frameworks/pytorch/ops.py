@@ -37,6 +37,7 @@ DIVISIONS = _names("div true_divide reciprocal rsqrt pow addcdiv floor_divide")
 # Their results are finite if their first argument is.
 _INERT = _names("clone relu threshold_backward select_backward slice_backward zeros_like ones_like")
 _LEAVE = _names("local_scalar_dense item argmax argmin")
+_RANK = _names("topk max min")  # With a dim they return indices, which a NaN wins.
 _ELEMENTWISE = _names("to_copy to copy masked_fill where")
 _ONLY_RESHAPE = _names("unsafe_view")
 _COLLECTIVES = ("c10d", "_c10d_functional")
@@ -70,6 +71,7 @@ class Op:
     is_batched: bool = False
     may_alias: bool = False
     leaves: bool = False
+    ranks: bool = False
     is_collective: bool = False
     fills: bool = False
     is_inert: bool = False
@@ -128,10 +130,11 @@ def describe(func: Any) -> Op:
     # In inference mode, `to` and `reshape` come undecomposed. They call themselves views, and may copy.
     may_alias = aliases and private.is_composite(func)
     arguments = [each.name for each in schema.arguments]
+    ranks = function in _RANK and len(schema.returns) == 2
     is_special = function in ALLOCATE | ARRIVE | _LEAVE or namespace in _COLLECTIVES or "running_mean" in arguments
     if aliases and not may_alias and function not in ARRIVE:
         role = Role.VIEW
-    elif is_special or may_alias:
+    elif is_special or may_alias or ranks:
         role = Role.SPECIAL
     elif written == [0] and len(schema.returns) == 1:
         role = Role.IN_PLACE
@@ -152,6 +155,7 @@ def describe(func: Any) -> Op:
         fills=function in _FILL,
         is_inert=function in _INERT and not is_batched and not written,
         leaves=function in _LEAVE,
+        ranks=ranks,
         is_collective=namespace in _COLLECTIVES,
     )
 

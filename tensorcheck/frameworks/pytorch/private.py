@@ -19,6 +19,8 @@ try:
     is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
     _records_tangents = torch._C._is_fwd_grad_enabled
     _no_modes, _no_overrides = torch._C._DisableTorchDispatch, torch._C.DisableTorchFunction
+    _is_tracing, _mode_of = torch._C._is_tracing, torch._C._get_dispatch_mode
+    _FAKE = torch._C._TorchDispatchModeKey.FAKE
     _no_transforms = torch._C._DisableFuncTorch
     MODULE_CALL = torch.nn.Module._call_impl.__name__
 except (ImportError, AttributeError) as error:
@@ -74,6 +76,17 @@ def is_composite(func: Any) -> bool:
 
 def is_view(tensor: Any) -> bool:
     return bool(tensor._is_view())
+
+
+def is_updated_leaf(tensor: Any) -> bool:
+    if tensor.is_inference() or not (tensor.is_leaf and tensor.requires_grad):
+        return False
+    return isinstance(tensor, torch.nn.Parameter) or bool(tensor._version)
+
+
+def is_capturing() -> bool:
+    """Whether ops are being recorded, as by jit.trace or export, and must meet none of ours."""
+    return bool(_is_tracing() or _mode_of(_FAKE))
 
 
 def stored_values(sparse: Any) -> Any:

@@ -17,7 +17,8 @@ from tensorcheck.frameworks.pytorch import private
 _NODES_KEPT = 1 << 18
 _SLICES = "CopySlices"
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_RUNNER = os.path.join(_OURS, "jobs", "trace", "script.py")  # The program's stack ends there.
+_RUNNER = os.path.join(_OURS, "jobs", "trace", "")  # The program's stack ends there.
+_RUNNING = ("_execute", "trace_script")
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 _STANDARD = sysconfig.get_path("stdlib")
 
@@ -76,7 +77,9 @@ class Sites:
             elif code is self._module_call and self.calls:
                 call = self.calls[-1]
                 return Site(call.user, library, module) if library else call
-            elif code.co_name == private.ENGINE_CALL or code.co_filename == _RUNNER:
+            elif code.co_name == private.ENGINE_CALL or (
+                code.co_name in _RUNNING and code.co_filename.startswith(_RUNNER)
+            ):
                 break
             frame = frame.f_back
         return Site(None, library, module) if library else None

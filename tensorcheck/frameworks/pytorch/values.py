@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -94,13 +95,17 @@ def first(mask: Any) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(position, tuple(mask.shape))))
 
 
-def named_tensors(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Those in a module's result or a checkpoint."""
+def named_tensors(value: Any, path: tuple[str, ...] = (), opened: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+    """Those in a module's result or a checkpoint. Given `opened`, it opens any object once, as pickle does."""
     if isinstance(value, torch.Tensor):
         yield ".".join(path), value
     elif len(path) < _DEEPEST:
-        for key, member in _members(value):
-            yield from named_tensors(member, (*path, str(key)))
+        members = _members(value)
+        if not members and opened is not None and id(value) not in opened and not callable(value):
+            opened.add(id(value))
+            members = getattr(value, "__dict__", {}).items()
+        for key, member in members:
+            yield from named_tensors(member, (*path, str(key)), opened)
 
 
 def _members(value: Any) -> Any:
@@ -110,7 +115,7 @@ def _members(value: Any) -> Any:
         return zip(value._fields, value, strict=True) if hasattr(value, "_fields") else enumerate(value)
     if isinstance(value, torch.nn.Module):
         return [*value.named_parameters(), *value.named_buffers()]
-    if isinstance(value, torch.distributions.Distribution):
+    if isinstance(value, torch.distributions.Distribution | SimpleNamespace):
         return vars(value).items()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]

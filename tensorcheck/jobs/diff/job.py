@@ -30,7 +30,7 @@ _ORDERS: dict[str, Callable[[Compared, Difference], Any]] = {
     "max_relative": lambda pair, found: -found.relative.error,
     "different": lambda pair, found: -found.total,
     "name": lambda pair, found: pair.name,
-    "file": lambda pair, found: 0,
+    "file": lambda pair, found: not pair.differs,  # So that the first is where two dumps part.
 }
 SORT_KEYS = tuple(_ORDERS)
 

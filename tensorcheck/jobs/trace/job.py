@@ -185,7 +185,8 @@ class Tracing:
         if watch.skips:
             notes.append(f"The loss scaler skipped {words.count(watch.skips, 'step')}")
         if (steps := self.settings.steps) and (steps.start or steps.stop < watch.clock.steps):
-            notes.append(f"Only steps {steps.start} to {min(steps.stop, watch.clock.steps) - 1} were checked")
+            last = max(steps.start, min(steps.stop, watch.clock.steps) - 1)
+            notes.append(f"Only steps {steps.start} to {last} were checked")
         findings = judge([*traced, *watch.ranges.overflowing()], Policy())
         return conclude("trace", body, inventory, findings, notes, Policy())
 

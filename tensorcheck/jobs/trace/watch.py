@@ -127,8 +127,14 @@ class Watch:
     def program_ended(self, *, is_whole: bool) -> None:
         """Nothing is left to stop. What was in doubt is now known."""
         self._stop = None
-        if self._skipped_for and not self._has_applied and _ignores_scale(self._skipped_for):
-            self.record(self._skipping(self._skipped_for), "error" if self.skips > 1 else "warning")
+        if self._skipped_for and _ignores_scale(self._skipped_for):
+            is_repeated = self.skips_in_a_row > 1
+            if is_repeated or not self._has_applied:
+                is_endless = is_repeated and not self._has_applied
+                self.record(self._skipping(self._skipped_for), "error" if is_endless else "warning")
+        if self.clock.has_optimizer and not self.clock.has_backward and is_whole:  # It has skipped every batch.
+            for sighting in self._outputs.values():
+                self.record(sighting._replace(where=Where.OUTPUT), "warning")
         if self.clock.is_inference and is_whole:
             for sighting in self._outputs.values():
                 self.record(sighting._replace(where=Where.OUTPUT), "error")
