@@ -123,6 +123,14 @@ def gradcheck(folder, rounds):
         row(title, *cost(timings[title]), ratio(timings[title], timings["start"]))
 
 
+def modules(folder, rounds):
+    heading("gradcheck", "time", "memory", "over importing PyTorch")
+    layer = ["--fn", f"{HERE}/peers/encoder_layer.py:layer", "--input", "src=randn:10x2x64"]
+    commands = {"ours": tensorcheck("gradcheck", *layer), "import": [sys.executable, "-c", "import torch"]}
+    ours, start = race(commands, rounds).values()
+    row("a float64 `TransformerEncoderLayer` of width 64, 281,152 parameters", *cost(ours), ratio(ours, start))
+
+
 def trace(folder, rounds):
     heading("parameters", "a plain step", "traced", "under detect_anomaly")
     for width, depth in (64, 2), (256, 4):
@@ -156,7 +164,9 @@ def scale(folder, rounds):
     row("200,000 tensors, as JSON", *cost(many), "20,000 tensors", ratio(many, few))
 
 
-SUITES = {suite.__name__: suite for suite in [scan, types, quantized, peers, write, diff, gradcheck, trace, scale]}
+SUITES = {
+    suite.__name__: suite for suite in [scan, types, quantized, peers, write, diff, gradcheck, modules, trace, scale]
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

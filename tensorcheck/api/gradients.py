@@ -1,6 +1,8 @@
 """Expressions and gradient checks."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 from tensorcheck.autodiff.expression import Expression
@@ -8,9 +10,12 @@ from tensorcheck.core.dtypes import Array, from_numpy
 from tensorcheck.core.errors import NumericsError, UsageError
 from tensorcheck.frameworks.arrays import as_array
 from tensorcheck.jobs import evaluate as evaluation
-from tensorcheck.jobs.gradcheck import frameworks, job, subjects
-from tensorcheck.jobs.gradcheck.check import Options, check
-from tensorcheck.jobs.gradcheck.results import Check
+from tensorcheck.jobs.gradcheck import binding, job
+from tensorcheck.jobs.gradcheck.check import check, check_function
+from tensorcheck.jobs.gradcheck.function import is_several
+from tensorcheck.jobs.gradcheck.request import Request
+from tensorcheck.jobs.gradcheck.results import Check, Mode, Options
+from tensorcheck.jobs.gradcheck.subjects import ExpressionSubject
 from tensorcheck.render import render
 from tensorcheck.render.page import ViewOptions
 
@@ -22,6 +27,7 @@ class GradcheckResult:
         self._check = result
         self.verdict: str = result.verdict
         self.max_error: float = result.max_error
+        self.resolution: float | None = result.resolution
         self.ok: bool = self.verdict == "pass"
 
     def __bool__(self) -> bool:
@@ -47,46 +53,44 @@ def evaluate(expression: str, inputs: Any) -> Any:
     return copies[0] if "result" in results else copies
 
 
-def gradcheck(fn: str | Callable[..., Any], inputs: Any, *, vjp: Callable[..., Any] | None = None) -> GradcheckResult:
-    """Checks the gradient of an expression, a PyTorch or JAX function, or a NumPy one with `vjp(g, *inputs)`."""
+def gradcheck(
+    fn: str | Callable[..., Any],
+    inputs: Any,
+    *,
+    vjp: Callable[..., Any] | None = None,
+    grad: Callable[..., Any] | bool | None = None,
+    reference: Callable[..., Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    order: int = 1,
+    mode: Mode = "reverse",
+    seed: int = 0,
+    atol: float | None = None,
+    rtol: float | None = None,
+) -> GradcheckResult:
+    """Checks the gradient of an expression, a PyTorch or JAX function, or a NumPy one with its `vjp` or `grad`."""
+    options = Options(seed, atol or 0.0, rtol or 0.0)
+    if not (isinstance(seed, Integral) and all(0 <= value < math.inf for value in options)):
+        raise UsageError("seed must be a whole number, and it, atol and rtol finite and not negative")
+    request = Request(fn, vjp, grad or None, reference, kwargs or {}, order, mode)
     if isinstance(fn, str):
-        if vjp is not None:
-            raise UsageError("an expression has its own vjp")
+        if request != Request(fn):
+            raise UsageError("an expression has its own vjp, and takes only seed, atol and rtol")
         expression = Expression(fn)
-        given = _by_name(inputs, expression.names)
-        of_expression = subjects.ExpressionSubject(expression, list(given))
-        return GradcheckResult(check(fn, of_expression, _arrays(given), Options()))
+        arrays = _arrays(_by_name(inputs, expression.names))
+        return GradcheckResult(check(fn, ExpressionSubject(expression, arrays), options))
     if not callable(fn):
         raise UsageError("fn must be an expression or a callable")
-    if isinstance(inputs, Mapping):
-        given = {name: inputs[name] for name in subjects.in_call_order(fn, list(inputs))}
-    else:
-        count, names = len(_listed(inputs)), subjects.parameter_names(fn)
-        if len(names) < count:
-            names = [f"x{at}" for at in range(count)] if count > 1 else ["x"]
-        given = _by_name(inputs, names[:count])
-    devices = [str(x.device) for x in given.values() if hasattr(x, "detach") and x.device.type != "cpu"]
-    subject = frameworks.function_subject(fn, vjp, device=next(iter(devices), None), samples=list(given.values()))
-    subject.constants = _constants(list(given.values()))
-    placeholders: dict[str, Any] = {
-        name: False if at in subject.constants else x for at, (name, x) in enumerate(given.items())
-    }
-    on_cpu = {name: x.cpu() if hasattr(x, "detach") else x for name, x in placeholders.items()}
-    return GradcheckResult(check(getattr(fn, "__name__", type(fn).__name__), subject, _arrays(on_cpu), Options()))
-
-
-def _constants(arguments: Sequence[Any]) -> dict[int, Any]:
-    """Settings beside the arrays. If some tensors require a gradient, all else is constant, as in PyTorch's checker."""
-    if any(getattr(x, "requires_grad", False) for x in arguments):
-        return {at: x for at, x in enumerate(arguments) if not getattr(x, "requires_grad", False)}
-    has_torch_tensors = any(hasattr(x, "detach") for x in arguments)
-    settings = (int, float, str, type(None)) if has_torch_tensors else (int, str, type(None))
-    has_arrays = any(hasattr(x, "shape") for x in arguments)
-    return {at: x for at, x in enumerate(arguments) if has_arrays and isinstance(x, settings)}
+    framework = request.framework({"": inputs})
+    target = framework.callable(fn)
+    if not isinstance(inputs, Mapping) or binding.is_one_argument(target, inputs):
+        listed = _listed(inputs)
+        inputs = dict(zip(binding.names_for(target, len(listed)), listed, strict=True))
+    name = getattr(fn, "__name__", type(fn).__name__)
+    return GradcheckResult(check_function(name, request, framework, inputs, options))
 
 
 def _listed(inputs: Any) -> Sequence[Any]:
-    return inputs if subjects.is_several(inputs) else [inputs]
+    return inputs if is_several(inputs) else [inputs]
 
 
 def _by_name(inputs: Any, names: Sequence[str]) -> dict[str, Any]:

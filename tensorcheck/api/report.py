@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from tensorcheck.core import report
+from tensorcheck.core import report, words
+from tensorcheck.jobs.diff.results import Diff
+from tensorcheck.jobs.scan import Scan
 from tensorcheck.render import complaints
 from tensorcheck.render.json import document
 
@@ -20,9 +22,30 @@ class Report(report.Report[Any]):
         return self.ok  # Or `assert scan(x)` could never fail.
 
     def __repr__(self) -> str:
+        """One line, which is what pytest shows."""
+        return f"<{'; '.join(self._lines())}>"
+
+    def __str__(self) -> str:
+        return "\n  ".join(self._lines())
+
+    def _lines(self) -> list[str]:
         shown = complaints.of_report(self)[:_LINES_SHOWN]
         lines = [": ".join(filter(None, (each.place, each.tensor, each.text))) for each in shown]
-        return "\n  ".join([f"<Report of {self.command}: {self.status}", *lines]) + ">"
+        return [", ".join([f"Report of {self.command}: {self.status}", *_statistics(self.body)]), *lines]
+
+
+def _statistics(body: object) -> list[str]:
+    if isinstance(body, Diff):
+        worst = max((entry.relative_l2 for entry in body.tensors), default=0)
+        differing = f"{body.totals.different:,} of {words.count(body.totals.tensors, 'tensor')} differing"
+        return [differing, f"worst relative_l2 {words.number(worst)}"]
+    if not isinstance(body, Scan):
+        return []
+    totals, entries = body.totals, [entry for file in body.files for entry in file.tensors]
+    figures = [words.count(totals.tensors, "tensor"), words.count(totals.elements, "value")]
+    if len(entries) == 1:
+        figures += [f"{name} {words.number(getattr(entries[0], name))}" for name in ("min", "max", "mean", "std")]
+    return [*figures, f"l2 {words.number(totals.l2)}"]
 
 
 def public(inner: report.Report[Any]) -> Report:

@@ -9,7 +9,7 @@ specs = click.option(
     "specs",
     metavar="NAME=SPEC",
     multiple=True,
-    help="FILE[:TENSOR], a literal such as [1,0], or random:2x3.",
+    help="FILE[:TENSOR], a literal such as [1,0], randn:2x3, random:2x3 or randint:2x3:10.",
 )
 dtype = click.option(
     "--dtype", type=options.DTYPE, help="The type of the float inputs. By default a file's own, or float64."

@@ -10,6 +10,7 @@ from tensorcheck.core.errors import UsageError
 
 MOST_CHARACTERS = 2000
 MOST_DEPTH = 100
+_LIBRARIES = ("np", "numpy", "torch", "F", "jnp", "jax", "tf", "math", "scipy")
 
 COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Lt: operator.lt,
@@ -55,4 +56,16 @@ def source_of(node: ast.AST, text: str) -> str:
 
 
 def unsupported(node: ast.AST, text: str) -> UsageError:
-    return UsageError(f"'{source_of(node, text)}' is not supported in an expression")
+    hint = f". Write {instead}" if (instead := _instead(node, text)) else ""
+    return UsageError(f"'{source_of(node, text)}' is not supported in an expression{hint}")
+
+
+def _instead(node: ast.AST, text: str) -> str | None:
+    match node:
+        case ast.BinOp(left=left, op=ast.BitXor(), right=right):
+            return f"a power as {source_of(left, text)} ** {source_of(right, text)}"
+        case ast.Call(func=ast.Attribute(value=owner, attr=name), args=arguments, keywords=keywords):
+            is_library = source_of(owner, text).partition(".")[0] in _LIBRARIES
+            parts = [*([] if is_library else [owner]), *arguments, *keywords]
+            return f"{name}({', '.join(source_of(part, text) for part in parts)})"
+    return None

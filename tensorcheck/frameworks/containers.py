@@ -50,11 +50,14 @@ def take_apart(
     by_columns: Callable[[tuple[Any, ...]], bool] = lambda path: False,
     saved_only: bool = False,
     is_list: bool = False,
+    whole: Callable[[Any], bool] = lambda value: False,
 ) -> Tree:
     """`by_columns` says whether the table at a path is taken apart. With `saved_only`, a model is what it would save.
-    With `is_list`, a list of numbers is not one array."""
+    With `is_list`, a list of numbers is not one array. `whole` says what else stays in one piece."""
 
     def visit(path: tuple[Any, ...], value: Any, has_key: bool, ancestors: tuple[int, ...]) -> Tree:
+        if whole(value):
+            return Leaf(path, value, has_key)
         if id(value) in ancestors:  # It is being taken apart already.
             return Branch([], lambda _: value)
         if len(ancestors) > limits.NESTING:

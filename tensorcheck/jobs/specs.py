@@ -1,6 +1,7 @@
 """Turns NAME=SPEC into arrays: a tensor of a file, a literal, or seeded random values."""
 
 import ast
+import itertools
 import math
 import os
 import re
@@ -24,6 +25,26 @@ from tensorcheck.numerics.decode import is_missing
 from tensorcheck.storage.stores import open_handles
 
 MOST_VALUES = 1 << 30
+MOST_SIZES = 256
+_RANDOM = ("random:", "randn:", "randint:")
+_SHAPE = r"(\d{1,10}(?:x\d{1,10}){0,31})?"
+_CHOICE = re.compile(r"\{[\d, ]*\}")
+
+
+def sweep(specs: Sequence[str]) -> dict[str, list[str]]:
+    """The specs for each choice of the sizes in braces, by a label. Equal lists vary together."""
+    swept = [text for text in specs if text.partition("=")[2].startswith(_RANDOM) and _CHOICE.search(text)]
+    choices = {found: re.findall(r"\d+", found) for text in swept for found in _CHOICE.findall(text)}
+    if not 0 < (count := math.prod(map(len, choices.values()))) <= MOST_SIZES:
+        raise UsageError(f"the sweep has {count:,} sizes. It takes 1 to {MOST_SIZES}")
+    cases = {}
+    for sizes in itertools.product(*choices.values()):
+        chosen = {text: text for text in swept}
+        for choice, size in zip(choices, sizes, strict=True):
+            chosen = {text: each.replace(choice, size) for text, each in chosen.items()}
+        label = " ".join(re.sub(r"=\w+:", "=", each) for each in chosen.values())
+        cases[label] = [chosen.get(text, text) for text in specs]
+    return cases
 
 
 def read_inputs(specs: Sequence[str], dtype: DType | None, seed: int, options: ReadOptions) -> dict[str, Array]:
@@ -32,10 +53,10 @@ def read_inputs(specs: Sequence[str], dtype: DType | None, seed: int, options: R
     for position, text in enumerate(specs):
         name, _, spec = text.partition("=")
         if not name.isidentifier() or not spec:
-            raise UsageError(f"'{text}' is not NAME=SPEC, as in x=a.npy, x=[1,0] or x=random:2x3")
+            raise UsageError(f"'{text}' is not NAME=SPEC, as in x=a.npy, x=[1,0] or x=randn:2x3")
         if name in inputs:
-            raise UsageError(f"the input {name} is given twice")
-        if spec.startswith("random:"):
+            raise UsageError(f"the input {name} is given twice. If the shell made two of a sweep in braces, quote it")
+        if spec.startswith(_RANDOM):
             values = _random(spec, np.random.default_rng([seed, position]), dtype or FLOAT64)
         else:
             values = _literal(spec) if _is_literal(spec) else _from_file(spec, options)
@@ -54,12 +75,22 @@ def _converted(name: str, values: Array, target: DType) -> Array:
 
 
 def _random(spec: str, random: np.random.Generator, dtype: DType) -> Array:
-    if not re.fullmatch(r"random:(\d{1,10}(x\d{1,10}){0,31})?", spec):
-        raise UsageError(f"'{spec}' is not a shape, as in random:2x4x3")
-    shape = tuple(map(int, re.findall(r"\d+", spec)))
+    found = re.fullmatch(rf"(random|randn):{_SHAPE}", spec) or re.fullmatch(
+        rf"(randint):{_SHAPE}:([1-9]\d{{0,17}})", spec
+    )
+    if not found:
+        example = "randint:2x3:10, for 0 to 9" if spec.startswith("randint") else f"{spec.partition(':')[0]}:2x4x3"
+        sweeps = ". Only gradcheck sweeps sizes" if _CHOICE.search(spec) else ""
+        raise UsageError(f"'{spec}' is not a shape, as in {example}{sweeps}")
+    shape = tuple(map(int, re.findall(r"\d+", found[2] or "")))
     _check_size(spec, math.prod(length or 1 for length in shape))
-    # Kept from 0 and 1 by enough that rounding does not reach them.
-    parts = random.uniform(dtype.epsilon, 1 - dtype.epsilon, (1 + (dtype.kind == "complex"), *shape))
+    if found[1] == "randint":
+        return np.asarray(random.integers(int(found[3]), size=shape))
+    shape = (1 + (dtype.kind == "complex"), *shape)
+    # Uniform values are kept from 0 and 1 by enough that rounding does not reach them.
+    parts = (
+        random.normal(size=shape) if found[1] == "randn" else random.uniform(dtype.epsilon, 1 - dtype.epsilon, shape)
+    )
     return np.asarray(parts[0] + 1j * parts[1] if dtype.kind == "complex" else parts[0])
 
 

@@ -49,3 +49,29 @@ def test_mistakes_get_advice(check, text):
     assert "Did you mean 'scale'" in check("--fn", "my_ops.py:scael").said
     assert "Did you mean 'matmul'" in text("gradcheck", "matmull").err
     assert "log_softmax" in text("gradcheck", "--list").out
+
+
+def test_a_pass_on_positive_inputs_says_so(text):
+    assert "randn:" in text("gradcheck", "--expr", "abs(x)", "--input", "x=random:4").out
+    assert "randn:" not in text("gradcheck", "--expr", "abs(x)", "--input", "x=randn:9").out
+
+
+def test_a_sweep_pairs_equal_lists_and_crosses_others(cli):
+    outcome = cli("gradcheck", "--expr", "x @ w", "--input", "x=randn:{1,2}x{3,4}", "--input", "w=randn:{3,4}")
+    assert [check["elements"] for check in outcome.report["checks"]] == [6, 8, 9, 12]
+    assert "Only gradcheck" in cli("eval", "x", "--input", "x=randn:{1,2}").said
+
+
+def test_random_integers(cli):
+    assert set(cli("eval", "x", "--input", "x=randint:200:3").report["result"]) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("x.sum(axis=0)", "sum(x, axis=0)"), ("np.log(x)", "Write log(x)"), ("x ^ 2", "x ** 2")]
+)
+def test_habits_from_elsewhere_get_a_hint(text, typed, meant):
+    assert meant in text("eval", typed, "--input", "x=1").err
+
+
+def test_a_matrix_is_shown_in_rows(text):
+    assert "[ 1,  2]\n  [30,  4]" in text("eval", "x", "--input", "x=[[1,2],[30,4]]").out

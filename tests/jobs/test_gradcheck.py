@@ -148,3 +148,84 @@ def test_a_slope_that_rounding_hides_is_not_taken_for_zero():
     assert (
         tc.gradcheck(lambda x: 1e6 + x / 100, np.float32([0.2, 0.7]), vjp=lambda g, x: 0 * g).verdict == "inconclusive"
     )
+
+
+@pytest.mark.parametrize("size", [1e-3, 100])
+def test_a_rough_gradient_of_a_smooth_function_is_wrong(size):
+    result = tc.gradcheck(np.sin, uniform(), vjp=lambda g, x: g * (np.cos(x) + size * np.sin(1e9 * x)))
+    assert result.verdict == "fail"
+
+
+def test_zeros_in_one_row_are_not_all_zeros():
+    result = tc.gradcheck(np.sin, uniform((8, 400)), vjp=lambda g, x: g * np.cos(x) * (np.arange(8) < 7)[:, None])
+    assert "zero in places, as at x[7, " in repr(result)
+
+
+def test_a_subnormal_is_as_good_as_zero():
+    assert tc.gradcheck(lambda x: x * [1, 0], [1.0, 2], vjp=lambda g, x: g * [1, 1e-312])
+
+
+def test_rounding_in_16_bits_is_no_kink():
+    assert "kink" not in str(tc.gradcheck("softmax(x)", uniform((4, 64)).astype("f2")))
+
+
+def test_inputs_go_by_name_and_by_path():
+    def affine(x, scale=1.0, terms=None):
+        return x * scale + terms["a"][0] ** 2
+
+    inputs = {"terms": {"a": [uniform((3,))]}, "x": uniform((3,))}
+    for factor in 2, 3:
+        result = tc.gradcheck(affine, inputs, vjp=lambda g, x, terms, n=factor: (g, {"a": [g * n * terms["a"][0]]}))
+        assert result.ok == (factor == 2) and "x and terms.a.0" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("vjp", "said"),
+    [
+        (lambda g, x: np.multiply(g, np.cos(x), out=g), "changes its cotangent"),
+        (lambda g, x: g * np.cos(x, out=x), "changes its inputs"),
+        (lambda g, x: g * np.cos(x.ravel("K").reshape(x.shape)), "with transposed inputs"),
+        (lambda g, x: g.ravel("K").reshape(g.shape) * np.cos(x), "cotangent that is transposed"),
+    ],
+)
+def test_the_contract_of_a_vjp(vjp, said):
+    assert said in repr(tc.gradcheck(np.sin, uniform((3, 4)), vjp=vjp))
+
+
+@pytest.mark.parametrize("x", [uniform((4, 3))[::-1, ::2], np.broadcast_to(uniform((3,)), (2, 3))])
+def test_strided_arrays(x):
+    assert tc.gradcheck(np.sin, x, vjp=lambda g, x: g * np.cos(x))
+    assert not tc.gradcheck(np.sin, x, vjp=lambda g, x: g * np.cos(x) * 1.01)
+
+
+@pytest.mark.parametrize("factor", [2, 2.01])
+def test_an_objective(factor):
+    def objective(x, center):
+        return float(np.sum((x - center) ** 2))
+
+    def gradient(x, center):
+        return factor * (x - center)
+
+    inputs = uniform((4,)), uniform((4,), seed=1)
+    result = tc.gradcheck(objective, inputs, grad=gradient)
+    assert result.ok == (factor == 2) and "grad returns): center" in str(result)
+    assert tc.gradcheck(lambda *xs: (objective(*xs), gradient(*xs)), inputs, grad=True).ok == (factor == 2)
+    with pytest.raises(ValueError, match="one number"):
+        tc.gradcheck(np.sin, uniform(), grad=np.cos)
+
+
+def test_the_options():
+    def run(**options):
+        return tc.gradcheck(np.sin, uniform(), vjp=lambda g, x: g * np.cos(x) * 1.01, **options)
+
+    assert not run() and run(rtol=0.02) and run(atol=0.02) and "seed 7" in str(run(seed=7))
+    assert 0 < tc.gradcheck("sin(x)", uniform()).resolution < 1e-5
+    for mistake in {"order": 2}, {"mode": "sideways"}, {"atol": -1}, {"seed": 0.5}, {"grad": np.cos}:
+        with pytest.raises(ValueError):
+            run(**mistake)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.02, "fail")])
+def test_a_numpy_reference(factor, verdict):
+    x = uniform((40, 50), "f2")
+    assert tc.gradcheck(np.sin, x, vjp=lambda g, x: g * np.cos(x) * factor, reference=np.sin).verdict == verdict

@@ -1,15 +1,17 @@
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from peers import operators
 from torch.nn import functional
 
 import tensorcheck as tc
 from tensorcheck.autodiff.expression import Expression
 from tensorcheck.autodiff.ops import OPS
 from tensorcheck.core.dtypes import DTYPES
-from tensorcheck.jobs.gradcheck.frameworks import TorchFunction
 from tensorcheck.jobs.gradcheck.job import sample_inputs
 from tensorcheck.jobs.gradcheck.subjects import ExpressionSubject
 
@@ -56,15 +58,14 @@ def test_each_op_equals_pytorchs(name):
     expression = Expression(OPS[name].sample)
     for dtype in ["float64", "complex128"][: 1 + OPS[name].complex]:
         inputs = sample_inputs(expression, DTYPES[dtype], 0)
-        ours, theirs, arrays = (
-            ExpressionSubject(expression, list(inputs)),
-            TorchFunction(IN_TORCH[name], None, None),
-            list(inputs.values()),
-        )
-        outputs = theirs.forward(arrays)
-        cotangents = [np.asarray(np.cos(y * 7) - 0.3) for y in outputs]
-        wanted = [*outputs, *theirs.pullback(arrays)(cotangents)]
-        for got, each in zip([*ours.forward(arrays), *ours.pullback(arrays)(cotangents)], wanted, strict=True):
+        ours, arrays = ExpressionSubject(expression, inputs), list(inputs.values())
+        leaves = [torch.tensor(x, requires_grad=True) for x in arrays]
+        outputs = IN_TORCH[name](*leaves)
+        outputs = [outputs] if torch.is_tensor(outputs) else list(outputs)
+        cotangents = [(y.detach() * 7).cos() - 0.3 for y in outputs]
+        wanted = [y.detach().resolve_conj() for y in (*outputs, *torch.autograd.grad(outputs, leaves, cotangents))]
+        gradients = ours.linearize(arrays).apply([g.numpy() for g in cotangents])
+        for got, each in zip([*ours.forward(arrays), *gradients], wanted, strict=True):
             np.testing.assert_allclose(got, each, rtol=1e-11, atol=1e-13)
 
 
@@ -132,3 +133,13 @@ def test_16_bit_noise_is_no_verdict():
     assert not tc.gradcheck(
         lambda x: (x * keep + (x * (1 - keep)).detach()).square().mean(), torch.randn(16, 256).bfloat16()
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_slice_of_pytorchs_operator_database():
+    cases = list(operators.cases(random.Random(0).sample(operators.operators(), 60)))
+    verdicts = {case.name: tc.gradcheck(case.function, case.inputs).verdict for case in cases}
+    assert len(verdicts) > 80 and "fail" not in verdicts.values(), verdicts
+    assert list(verdicts.values()).count("inconclusive") <= 2
+    mutants = [mutant for case in cases for mutant in operators.mutants(case)]
+    assert len(mutants) > 120 and [each.name for each in mutants if tc.gradcheck(each.function, each.inputs)] == []

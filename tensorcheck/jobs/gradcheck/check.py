@@ -1,188 +1,191 @@
-"""Checks one function's gradient, and gives the verdict."""
+"""Checks one function's gradient: its values, the contract of a backward, and then its Jacobian."""
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from tensorcheck.core import words
-from tensorcheck.core.dtypes import Array
-from tensorcheck.jobs.gradcheck import diagnosis
-from tensorcheck.jobs.gradcheck.columns import Column, Judge
-from tensorcheck.jobs.gradcheck.problem import Problem, Space, WrongShape
-from tensorcheck.jobs.gradcheck.results import Check, Method
-from tensorcheck.jobs.gradcheck.search import Search
-from tensorcheck.jobs.gradcheck.subjects import Subject
+from tensorcheck.frameworks.gradients.base import Framework
+from tensorcheck.jobs.gradcheck.analytic import Analytic, analytic_of
+from tensorcheck.jobs.gradcheck.columns import Judge
+from tensorcheck.jobs.gradcheck.contract import Contract
+from tensorcheck.jobs.gradcheck.function import Function, Gradient
+from tensorcheck.jobs.gradcheck.problem import Problem, mixed
+from tensorcheck.jobs.gradcheck.reference import by_reference, matched
+from tensorcheck.jobs.gradcheck.request import Request
+from tensorcheck.jobs.gradcheck.results import Check, LeftOut, Options
+from tensorcheck.jobs.gradcheck.subjects import Subject, WrongShape
+from tensorcheck.jobs.gradcheck.user_code import UserCodeError
+from tensorcheck.jobs.gradcheck.verdict import by_differences
 
-_EVERY_COLUMN, _EVERY_ROW = 1200, 4096  # Up to these sizes, the whole Jacobian is compared.
-_FEW_COLUMNS = 64  # Up to this, every column is judged, however many rows it has.
-_SAMPLED_COLUMNS, _SAMPLED_ELEMENTWISE_COLUMNS = 6, 2
-_ENOUGH_FAILURES, _ENOUGH_FAILED_SUSPECTS = 64, 3
-_FUNCTION_REPEATS, _GRADIENT_REPEATS = 3, 2
+_FUNCTION_REPEATS = 3
 _REORDERING_EPSILONS = 16  # What the order of a parallel sum may change.
-_USEFUL = 0.1  # A column whose tolerance is a larger share of its entries says too little.
-_ZERO_EPSILONS = 1 / 8  # A column below this is zero.
-_SMALL_COLUMN_RATIO = 10  # No column is judged on a scale further below the largest one's.
-_COLUMNS_PER_RESOLVED = 3  # A pass needs one in so many resolved.
-_USEFUL_PROJECTION = 0.03  # Of the gradient's norm.
 
 
-class Options(NamedTuple):
-    seed: int = 0
-    atol: float = 0.0
-    rtol: float = 0.0
-
-
-def check(name: str, subject: Subject, inputs: Mapping[str, Array], options: Options) -> Check:
+@contextmanager
+def _quietly() -> Iterator[None]:
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Steps leave functions' domains on purpose.
-        problem = Problem(subject, inputs)
-        result = Check(
-            name=name,
-            dtype=max(problem.inputs.dtypes, key=lambda dtype: dtype.epsilon).name,
-            verdict="fail",
-            max_error=math.nan,
-            resolution=None,
-            seed=options.seed,
-            elements=problem.x.size,
-            method=None,
-            message=None,
-            cause=None,
-        )
-        try:
-            return _examine(result, problem, options)
-        except WrongShape as error:
-            return result._replace(message=str(error))
+        yield
 
 
-def _examine(result: Check, problem: Problem, options: Options) -> Check:
-    """Fills in `result`, which is a failure until shown otherwise."""
-    random = np.random.default_rng(options.seed)
-    if bad := _first_non_finite(problem.x, problem.inputs):
-        return result._replace(message=f"the input {bad}")
-    if bad := _first_non_finite(problem.y, problem.outputs):
-        return result._replace(message=f"the output {bad}")
-    for _ in range(_FUNCTION_REPEATS):
-        if _differs(problem.value(problem.x), problem.y, problem):
-            return _not_deterministic(result, "function")
-    problem.notice_narrow_outputs(random)
-    judge = Judge(problem, random, options.atol, options.rtol)
-    if bad := _first_non_finite(judge.dense, problem.inputs):
-        return result._replace(message=f"the gradient of {bad}, though the output is finite")
-    for _ in range(_GRADIENT_REPEATS):
-        if _differs(problem.vjp(judge.cotangent, problem.pullback_at(problem.x)), judge.dense, problem):
-            return _not_deterministic(result, "gradient")
-    if problem.x.size <= _EVERY_COLUMN and problem.y.size <= _EVERY_ROW:
-        judge.jacobian = np.array([problem.row(output) for output in range(problem.y.size)])
-        return _verdict(result, problem, _every_column(judge), "jacobian")
-    if problem.x.size <= _FEW_COLUMNS:
-        return _verdict(result, problem, _every_column(judge), "columns")
-    search = Search(judge)
-    method: Method = "diagonal" if search.elementwise else "projections"
-    return _verdict(result, problem, _searched_columns(judge, search), method, search)
+def check(name: str, subject: Subject, options: Options) -> Check:
+    with _quietly():
+        return _noting_signs(_examine(name, Problem(subject), None, options), list(subject.inputs.values()))
 
 
-def _first_non_finite(values: Array, space: Space) -> str | None:
-    bad = np.flatnonzero(~np.isfinite(values))
-    return f"{space.label(int(bad[0]))} is {words.number(float(values[bad[0]]))}" if bad.size else None
-
-
-def _differs(again: Array, first: Array, problem: Problem) -> bool:
-    return not np.all(np.abs(again - first) <= _REORDERING_EPSILONS * problem.epsilon * np.abs(first).max())
-
-
-def _inconclusive(result: Check, message: str) -> Check:
-    return result._replace(verdict="inconclusive", message=message)
-
-
-def _not_deterministic(result: Check, what: str) -> Check:
-    advice = "Fix its seed inside it, or switch off dropout"
-    return _inconclusive(result, f"the {what} is not deterministic: two calls with the same inputs differ. {advice}")
-
-
-def _every_column(judge: Judge) -> list[Column]:
-    columns, failures = [], 0
-    for position in range(judge.problem.x.size):
-        columns.append(judge.judge(position))
-        failures += bool(columns[-1].wrong.any())
-        if min(failures, judge.careful_columns) >= _ENOUGH_FAILURES:
-            break
-    return columns
-
-
-def _searched_columns(judge: Judge, search: Search) -> list[Column]:
-    """The suspects, and a sample of the rest if none of them is wrong."""
-    problem, columns = judge.problem, []
-    for position in search.suspects():
-        columns.append(judge.judge(position))
-        if sum(column.wrong.any() for column in columns) >= _ENOUGH_FAILED_SUSPECTS:
-            break
-    if not any(column.wrong.any() for column in columns):
-        count = _SAMPLED_ELEMENTWISE_COLUMNS if search.elementwise else _SAMPLED_COLUMNS
-        sampled = judge.random.choice(problem.x.size, count, replace=False).tolist()
-        # A small input beside a large one must not go unseen.
-        columns += map(judge.judge, dict.fromkeys([*sampled, *problem.inputs.starts[:-1].tolist()]))
-    return columns
-
-
-def _relative_resolution(column: Column, largest: float, epsilon: float) -> float:
-    """A column that is all but zero is judged on the scale of the others, or is simply right to be zero."""
-    is_zero = column.size <= min(column.resolution, epsilon * _ZERO_EPSILONS)
-    if is_zero and column.resolution < min(epsilon**0.5, _USEFUL):
-        return column.resolution
-    return float(column.resolution / np.maximum(column.size, largest / _SMALL_COLUMN_RATIO))
-
-
-def _verdict(
-    result: Check, problem: Problem, columns: Sequence[Column], method: Method, search: Search | None = None
+def check_function(
+    name: str, request: Request, framework: Framework, inputs: Mapping[str, Any], options: Options
 ) -> Check:
-    kinks = [column for column in columns if column.skipped]
-    judged = [column for column in columns if not column.skipped]
-    errors = [c.gap[:-1][np.isfinite(c.tolerance[:-1]) | c.wrong[:-1]] for c in judged]
-    largest = max((column.size for column in judged), default=0)
-    shares = [_relative_resolution(column, largest, problem.epsilon) for column in judged]
-    resolved = [share for share in shares if share <= _USEFUL]
-    result = result._replace(
-        max_error=float(np.concatenate(errors).max(initial=0)) if errors else math.nan,
-        resolution=max(problem.epsilon, *resolved) if resolved else None,
-        method=method,
-        unresolved=len(judged) - len(resolved),
-        kinks=[problem.inputs.label(column.position) for column in kinks],
+    with _quietly():
+        try:
+            function, reference = request.subject(framework, inputs), None
+            if request.reference is not None:
+                function, reference = matched(function, _reference(request, framework, inputs))
+            result = _examine(name, problem := Problem(function), reference, options)
+            if request.order == 2 and result.verdict == "pass":
+                result = _second_order(result, problem, function, reference, options)
+        finally:
+            framework.restore()
+    given = [variable.values for variable in function.arguments.variables if variable.leaf]
+    return _noting_signs(result, given)
+
+
+def _noting_signs(result: Check, inputs: list[Any]) -> Check:
+    if result.verdict == "pass" and inputs and all(not np.iscomplexobj(x) and np.all(x >= 0) for x in inputs):
+        return result.noting(
+            "The inputs were all positive, so no branch for negative values ran. randn: has both signs"
+        )
+    return result
+
+
+def _reference(request: Request, framework: Framework, inputs: Mapping[str, Any]) -> Function:
+    """It is written for the function's framework, or else for NumPy. Its parameters may be of either precision."""
+    reference = request.reference_subject(framework, inputs)
+    if type(framework) is Framework:
+        return reference
+    errors = []
+    for candidate in (reference.widened(), reference):
+        try:
+            holdings = candidate.holdings(request.reference)
+            candidate.linearize(list(candidate.inputs.values()))
+            return reference.with_arguments(reference.arguments.holding(holdings))
+        except UserCodeError as error:
+            errors.append(error)
+    in_numpy = request.reference_subject(Framework(), inputs)
+    try:
+        in_numpy.widened().forward(list(in_numpy.widened().inputs.values()))
+    except UserCodeError:
+        raise UserCodeError(f"in the reference, {errors[0]}") from errors[0]
+    return in_numpy
+
+
+def _second_order(
+    first: Check, problem: Problem, function: Function, reference: Function | None, options: Options
+) -> Check:
+    seeds = problem.outputs.seeds(mixed(problem.y.size, np.random.default_rng([options.seed, 2])))
+    cotangents = {part.at: seeds[part.at] for part in problem.outputs.parts}
+    of_reference = reference and Gradient(reference, cotangents)
+    second = _examine(first.name, Problem(Gradient(function, cotangents)), of_reference, options)
+    return second._replace(
+        order=2,
+        message=second.message and f"the gradient is right, but not its own derivative: {second.message}",
+        checked=first.checked,
+        left_out=first.left_out,
+        notes=list(dict.fromkeys([*first.notes, *second.notes])),
     )
-    if any(column.wrong.any() for column in judged):
-        return _failure(result, problem, judged, len(columns))
-    if search and result.resolution is not None:
-        result = result._replace(resolution=float(max(result.resolution, search.resolution)))
-    if _COLUMNS_PER_RESOLVED * len(resolved) < len(columns):
-        undecided = len(columns) - len(resolved)
-        if 2 * len(kinks) > undecided:
-            reason = "lie on kinks or jumps. Try other inputs"
-        else:
-            reason = "are lost in the function's noise. Try float64, or other inputs"
-        return _inconclusive(result, f"{undecided:,} of {words.count(len(columns), 'element')} {reason}")
-    if search and not search.elementwise and search.resolution > max(1, _USEFUL_PROJECTION * math.sqrt(problem.x.size)):
-        message = "projections of so many elements are lost in the function's noise. Try float64, or a smaller input"
-        return _inconclusive(result, message)
-    if search and search.unexplained and not kinks:
-        return _inconclusive(result, "a projection disagrees, but no element was found to. Try a smaller input")
-    return result._replace(verdict="pass")
 
 
-def _failure(result: Check, problem: Problem, judged: Sequence[Column], looked_at: int) -> Check:
-    failed = [column for column in judged if column.wrong.any()]
-    worst = diagnosis.worst_entries(problem, failed)
-    share = f"{len(failed):,} of {words.count(looked_at, 'input element')}"
-    if looked_at < problem.x.size:
-        share += " looked at closely"
-    first = worst[0]
-    values = f"{words.number(first.analytic, 6)}, not {words.number(first.numeric, 6)} ± {first.error:.1g}"
-    return result._replace(
+def _examine(name: str, problem: Problem, reference: Function | None, options: Options, probes: bool = True) -> Check:
+    subject, inputs = problem.subject, problem.inputs
+    left_out = [*subject.left_out, *(LeftOut(subject.output_names[at], "without a gradient") for at in problem.skipped)]
+    for part in (*inputs.floats, *problem.outputs.floats):
+        if masked := part.whole.size - part.size:
+            left_out.append(LeftOut(f"{words.count(masked, 'value')} of {part.name}", "infinite"))
+    result = Check(
+        name=name,
+        dtype=max((part.dtype for part in inputs.parts), key=lambda dtype: dtype.epsilon).name,
         verdict="fail",
-        max_error=float(np.max([result.max_error, *(abs(entry.analytic - entry.numeric) for entry in worst)])),
-        message=f"wrong for {share}: d {first.output} / d {first.input} is {values}",
-        cause=diagnosis.likely_cause(problem, judged, complete=result.method == "jacobian"),
-        worst=worst,
-        map=diagnosis.jacobian_map(problem, judged),
+        max_error=math.nan,
+        resolution=None,
+        seed=options.seed,
+        elements=problem.x.size,
+        method=None,
+        message=None,
+        cause=None,
+        mode=subject.mode,
+        checked=[part.name for part in inputs.parts],
+        left_out=left_out,
     )
+    if fault := _bad_value(problem):
+        return result.failing(fault)
+    if not _is_deterministic(problem):
+        advice = "Fix its seed inside it, or switch off dropout"
+        return result.inconclusive(
+            f"the function is not deterministic: two calls with the same inputs differ. {advice}"
+        )
+    random = np.random.default_rng(options.seed)
+    problem.notice_narrow_outputs(random)
+    try:
+        return _judge(result, analytic_of(problem, random), reference, random, options, probes)
+    except WrongShape as error:
+        return result.failing(str(error))
+
+
+def _judge(
+    result: Check,
+    analytic: Analytic,
+    reference: Function | None,
+    random: np.random.Generator,
+    options: Options,
+    probes: bool,
+) -> Check:
+    problem, subject = analytic.problem, analytic.problem.subject
+    is_reverse = subject.mode == "reverse"
+    answer = analytic.answer if is_reverse else problem.outputs.seeds(analytic.dense)
+    if bad := problem.target.first(lambda values: ~np.isfinite(values), answer):
+        return result.failing(f"the {'gradient' if is_reverse else 'tangent'} of {bad}, though the output is finite")
+    contract = Contract(subject, analytic, options) if isinstance(subject, Function) else None
+    if contract and (fault := contract.fault()):
+        return result.failing(*fault)
+    if reference:
+        result = by_reference(result, analytic, reference, random, options)
+    else:
+        result = by_differences(result, Judge(analytic, random, options))
+    if not problem.has_gradient and result.verdict != "fail":
+        return result.inconclusive("no output has a gradient: all are detached, or marked as not differentiable")
+    if not contract or not probes:
+        return result
+    if result.verdict == "fail":
+        return result._replace(cause=contract.stride_cause() or result.cause)
+    if fault := contract.of_cotangents():
+        return result.failing(*fault)
+    if isinstance(subject, Gradient):
+        return result
+    return contract.of_inputs(result, lambda other: _examine(result.name, Problem(other), reference, options, False))
+
+
+def _bad_value(problem: Problem) -> str | None:
+    """-Inf in an output is a mask, and so is +Inf if an input has any infinity."""
+    inputs, outputs = problem.inputs, problem.outputs
+    if bad := inputs.first(np.isnan, inputs.arrays):
+        return f"the input {bad}"
+    has_masks = any(part.kept is not None for part in inputs.floats)
+
+    def is_bad(values: Any) -> Any:
+        if not outputs.size:
+            return ~np.isfinite(values)
+        return np.isnan(values) | (np.isposinf(values) & (not has_masks))
+
+    bad = outputs.first(is_bad, outputs.arrays)
+    return bad and f"the output {bad}"
+
+
+def _is_deterministic(problem: Problem) -> bool:
+    tolerance = min(_REORDERING_EPSILONS * problem.epsilon, problem.negligible) * np.abs(problem.y).max()
+    again = (problem.value(problem.inputs.arrays) for _ in range(_FUNCTION_REPEATS))
+    return all(np.all(np.abs(y - problem.y) <= tolerance) for y in again)

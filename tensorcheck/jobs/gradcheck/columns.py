@@ -1,20 +1,22 @@
 """Judges one column of the Jacobian: the derivatives of all outputs by one input element."""
 
 import contextlib
-from typing import Any, NamedTuple
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.errors import TensorcheckError
 from tensorcheck.jobs.gradcheck import differences
+from tensorcheck.jobs.gradcheck.analytic import DENSE, Analytic
 from tensorcheck.jobs.gradcheck.differences import Estimate, Line
-from tensorcheck.jobs.gradcheck.problem import Problem
+from tensorcheck.jobs.gradcheck.results import Options
 
-DENSE = -1  # Stands for the dense cotangent, in place of an output's position.
 _MOST_ROWS = 6
 _ACROSS = (-1.93, -1.41, -0.87, -0.37, 0.29, 0.73, 1.31, 1.87)  # In steps.
-_COTANGENT_SIZES = (0.625, 0.75, 1.25, 1.5, 1.75)
 _LEAST_SLACK, _SLACK_EPSILONS = 1e-6, 4
 _WIDE_EPSILON = 1e-10  # Between float64's and float32's.
 _CLOSE_WHEN_NARROW = 5e-5
@@ -23,14 +25,19 @@ _TIGHT = 1e-7  # No noise or fine feature could hide under so tight a relative b
 _UNRELATED_STEP = 0.707
 _TIGHT_MARGIN = 10
 _PROBE_STEP = 1 / 16  # Of the input's scale, to see which outputs move.
+_SHORT_GLANCE, _LONG_GLANCE = 2.0**-19, 2.0**-14  # Of the input's scale.
+_GLANCE_BEND, _GLANCE_ROUNDINGS, _SMALL = 1e-2, 16, 1e-3
 _NAN_MOVE = 1e-300  # An output that turns NaN is followed, but ranks last.
 _DENSE_SIGMAS = 4  # The outputs' errors add up like noise.
 _KINK_SHARE_OF_ERROR, _KINK_SHARE_OF_SLOPE = 0.3, 0.1
 _ROUGHNESS_MARGIN = 3
+_MOST_ROUGHNESS_TOLERANCES, _MOST_ROUGHNESS_SHARE = 10, 0.1
+_ROUGH_ROUNDINGS = 30  # So much noise may be a ripple, whose slope the differences average away.
 _SMOOTH_DEGREE = 3
 
 
-class Column(NamedTuple):
+@dataclass(frozen=True)
+class Column:
     """The last entry of each array is that of the dense cotangent."""
 
     position: int
@@ -39,61 +46,94 @@ class Column(NamedTuple):
     numeric: Array
     tolerance: Array
     on_kink: bool
-    leeway: Array  # The user's own tolerance.
+    leeway: Array | float  # The user's own tolerance.
 
     @property
     def skipped(self) -> bool:
         """A kink excuses any finite gradient."""
         return self.on_kink and bool(np.isfinite(self.analytic).all())
 
-    @property
+    @cached_property
     def gap(self) -> Array:
         return np.asarray(np.abs(self.analytic - self.numeric))
 
-    @property
+    @cached_property
     def wrong(self) -> Array:
         agrees = self.gap <= np.maximum(self.tolerance, self.leeway)
         return np.asarray((~agrees & np.isfinite(self.tolerance)) | ~np.isfinite(self.analytic))
 
-    @property
-    def size(self) -> float:
-        return float(np.maximum(np.abs(self.analytic), np.abs(self.numeric))[:-1].max())
+    @cached_property
+    def is_wrong(self) -> bool:
+        return bool(self.wrong.any())
 
-    @property
+    @cached_property
+    def _sizes(self) -> Array:
+        return np.asarray(np.maximum(np.abs(self.analytic), np.abs(self.numeric))[:-1])
+
+    @cached_property
+    def size(self) -> float:
+        return float(self._sizes.max())
+
+    @cached_property
     def resolution(self) -> float:
         """The tolerance at its largest entry."""
-        if not self.size:
-            return float(self.tolerance[:-1].min())
-        return float(self.tolerance[np.maximum(np.abs(self.analytic), np.abs(self.numeric))[:-1].argmax()])
+        return float(self.tolerance[self._sizes.argmax()] if self.size else self.tolerance[:-1].min())
 
 
 class Judge:
-    def __init__(self, problem: Problem, random: np.random.Generator, atol: float, rtol: float) -> None:
-        self.problem, self.random, self.atol, self.rtol = problem, random, atol, rtol
+    def __init__(self, analytic: Analytic, random: np.random.Generator, options: Options) -> None:
+        self.analytic, self.random, self.options = analytic, random, options
+        self.problem = problem = analytic.problem
         self.slack = max(_LEAST_SLACK, _SLACK_EPSILONS * problem.epsilon)  # For rounding in the analytic gradient.
         # Agreement that needs no second look.
         self.close = max(self.slack, _CLOSE_WHEN_NARROW if problem.epsilon > _WIDE_EPSILON else 0)
-        self.cotangent = self.new_cotangent()
-        self.dense = problem.vjp(self.cotangent)
-        self.jacobian: Array | None = None
+        # No error is smaller: what underflows, or is nothing beside the other slopes even in twice the precision.
+        self.floor = problem.underflow + problem.epsilon**2 * max(analytic.sizes.values())
         self.careful_columns = 0
+        self._rounding = _GLANCE_ROUNDINGS * problem.epsilon * np.abs(problem.y)
+        self._all_rows = np.append(np.arange(problem.y.size), DENSE)
         self._largest_output = float(np.abs(problem.y).max())
-
-    def new_cotangent(self) -> Array:
-        """Mixed signs and sizes, which every float type holds: some wrong gradients are right on unit vectors."""
-        size = self.problem.y.size
-        signs = self.random.permutation(np.resize([-1, 1], size))
-        return np.asarray(signs * self.random.choice(_COTANGENT_SIZES, size))
 
     def line(self, position: int, outputs: Any = slice(None)) -> Line:
         problem = self.problem
 
         def at(step: float) -> tuple[Array, float]:
-            x = problem.stepped(position, step)
-            return problem.value(x)[outputs], x[position] - problem.x[position]
+            inputs, taken = problem.stepped(position, step)
+            return problem.value(inputs)[outputs], taken
 
         size, spacing = abs(problem.x[position]), problem.spacing[position]
         return Line(at, problem.y[outputs], size, spacing, problem.output_epsilon, self._largest_output)
+
+    def glance(self, position: int) -> Column | None:
+        """In float64, two calls settle most columns. None unless all is smooth and agrees closely."""
+        problem, analytic = self.problem, self.analytic.column(position)
+        if analytic is None or problem.epsilon > _WIDE_EPSILON:
+            return None
+        part = problem.inputs.owner(position)
+        # Rounding hides a small slope from a short step. It is enough to know it to a share of the input's others.
+        is_small = np.abs(analytic).max() <= _SMALL * self.analytic.sizes[part] or self.analytic.is_negligible(part)
+        power = math.frexp(max(abs(problem.x[position]), 1))[1]
+        step = math.ldexp(_LONG_GLANCE if is_small else _SHORT_GLANCE, power)
+        (above, ahead), (below, behind) = problem.stepped(position, step), problem.stepped(position, -step)
+        rise, fall = problem.value(above) - problem.y, problem.value(below) - problem.y
+        slope = (rise - fall) / (ahead - behind)
+        size = np.abs(slope).max()
+        if not np.all(np.abs(rise + fall) <= _GLANCE_BEND * size * step + self._rounding):
+            return None
+        tolerance = np.full(slope.size + 1, self.slack * size + self.floor)
+        if is_small:
+            tolerance[:-1] += self._rounding / step
+            tolerance[-1] += _DENSE_SIGMAS * self._rounding.max() / step
+        column = Column(
+            position=position,
+            rows=self._all_rows,
+            analytic=np.concatenate([analytic, [self.analytic.entry(DENSE, position)]]),
+            numeric=np.concatenate([slope, [self.analytic.cotangent @ slope]]),
+            tolerance=tolerance,
+            on_kink=False,
+            leeway=0,
+        )
+        return None if column.is_wrong else column
 
     def judge(self, position: int) -> Column:
         outputs, rows, analytic = self._analytic(position)
@@ -102,9 +142,9 @@ class Judge:
         def compare(estimate: Estimate, error: Any) -> Column:
             return self._compare(position, outputs, rows, analytic, estimate, error)
 
-        def decide(estimate: Estimate, error: Any) -> Column:
+        def decide(estimate: Estimate, error: Any, *, is_rough: bool = False) -> Column:
             steps = np.append(estimate.step[rows], estimate.step[estimate.slope != 0].max(initial=estimate.step.min()))
-            return self._allowing_roughness(compare(estimate, error), steps)
+            return self._allowing_roughness(compare(estimate, error), steps, is_rough or self.problem.is_narrow)
 
         for step in dict.fromkeys(map(float, differences.quick_steps(line.x, line.spacing, self.problem.epsilon))):
             estimate = differences.quick(line, step)
@@ -113,7 +153,7 @@ class Judge:
                 # Outputs that all stand still may only be rounding a slope away.
                 at_rest = 0 if size or analytic.any() else line.rounding(line.y) / step
                 column = compare(estimate, np.where(estimate.slope == 0, at_rest, (self.close - self.slack) * size))
-                if not column.wrong.any():
+                if not column.is_wrong:
                     return column
                 if estimate.error.max() < _TIGHT * size:
                     error = estimate.error + np.abs(
@@ -122,14 +162,16 @@ class Judge:
                     if error.max() < _TIGHT * size:
                         return decide(estimate, _TIGHT_MARGIN * error)
         self.careful_columns += 1
-        estimate = differences.careful(line)
-        return decide(estimate, estimate.error)
+        noise = differences.noise_of(line)
+        estimate = differences.careful(line, noise)
+        is_rough = noise.max() > _ROUGH_ROUNDINGS * line.rounding(line.y).max()
+        return decide(estimate, estimate.error, is_rough=is_rough and self.problem.epsilon > _WIDE_EPSILON)
 
     def _analytic(self, position: int) -> tuple[Array, Array, Array]:
         """The outputs to follow, which of those have analytic entries, and the entries."""
-        if self.jacobian is not None:
+        if (known := self.analytic.column(position)) is not None:
             everything = np.arange(self.problem.y.size)
-            return everything, everything, self.jacobian[:, position]
+            return everything, everything, known
         line = self.line(position)
         step = max(line.x, 1) * _PROBE_STEP
         moves = np.nan_to_num(sum(np.abs(line.at(sign * step)[0] - line.y) for sign in (1, -1)), nan=_NAN_MOVE)
@@ -137,15 +179,15 @@ class Judge:
         if not outputs.size:
             outputs = np.array([min(position, moves.size - 1)])
         rows = np.argsort(-moves[outputs])[:_MOST_ROWS]
-        return outputs, rows, np.array([self.problem.row(int(output))[position] for output in outputs[rows]])
+        return outputs, rows, np.array([self.analytic.entry(int(output), position) for output in outputs[rows]])
 
     def _compare(
         self, position: int, outputs: Array, rows: Array, analytic: Array, estimate: Estimate, error: Any
     ) -> Column:
-        slope, weights = estimate.slope, self.cotangent[outputs]
+        slope, weights = estimate.slope, self.analytic.cotangent[outputs]
         known = np.isfinite(error)
         size = np.abs(slope[known]).max(initial=0)
-        tolerance = error + self.slack * size + self.problem.underflow
+        tolerance = error + self.slack * size + self.floor
         # An output that does not move, and is said not to, adds nothing to the dense sum.
         idle = slope == 0
         idle[rows] &= analytic == 0
@@ -158,36 +200,42 @@ class Judge:
         return Column(
             position=position,
             rows=np.append(outputs[rows], DENSE),
-            analytic=np.append(analytic, self.dense[position]),
+            analytic=np.append(analytic, self.analytic.entry(DENSE, position)),
             numeric=numeric,
             tolerance=np.append(tolerance[rows], dense_tolerance),
             on_kink=bool(kinked.any()),
-            leeway=self.atol + self.rtol * np.abs(numeric),
+            leeway=self.options.atol + self.options.rtol * np.abs(numeric),
         )
 
-    def _allowing_roughness(self, column: Column, steps: Array) -> Column:
+    def _allowing_roughness(self, column: Column, steps: Array, is_blind: bool) -> Column:
         """Before failing, looks at the analytic entry across the step that the numeric one averages over.
 
         As far as it strays from a smooth curve there, by its own rounding or by detail that the step cannot
-        resolve, the two may differ. `steps` has one for each entry.
+        resolve, the two may differ, within a bound: garbage is rough too. Past the bound, the entry is wrong, or
+        unresolved if the differences are blind. `steps` has one for each entry.
         """
         tolerance, gap = column.tolerance.copy(), column.gap
         wrong = np.flatnonzero(column.wrong & np.isfinite(gap))
+        problem = self.problem
+        share = min(_MOST_ROUGHNESS_SHARE, problem.epsilon ** (1 / 3))
         for entry in wrong[np.argsort(-gap[wrong] / tolerance[wrong])]:
-            tolerance[entry] += _ROUGHNESS_MARGIN * self._roughness(column, int(entry), steps[entry])
+            most = max(_MOST_ROUGHNESS_TOLERANCES * tolerance[entry], share * np.abs(column.numeric).max())
+            if gap[entry] > tolerance[entry] + most and not is_blind:
+                break
+            roughness = _ROUGHNESS_MARGIN * self._roughness(column, int(entry), steps[entry])
+            if gap[entry] <= tolerance[entry] + roughness:
+                tolerance[entry] += roughness if gap[entry] <= tolerance[entry] + most else np.inf
             if gap[entry] > tolerance[entry]:
                 break
-        return column._replace(tolerance=tolerance)
+        return replace(column, tolerance=tolerance)
 
     def _roughness(self, column: Column, entry: int, step: float) -> float:
         problem, row, position = self.problem, int(column.rows[entry]), column.position
         samples = {0.0: column.analytic[entry]}
         for offset in _ACROSS:
-            x = problem.stepped(position, offset * max(step, 2 * problem.spacing[position]))
+            inputs, taken = problem.stepped(position, offset * max(step, 2 * problem.spacing[position]))
             with contextlib.suppress(TensorcheckError):  # The point may be outside the function's domain.
-                pullback = problem.pullback_at(x)
-                gradient = problem.vjp(self.cotangent, pullback) if row == DENSE else problem.row(row, pullback)
-                if np.isfinite(gradient[position]):
-                    samples[(x[position] - problem.x[position]) / step] = gradient[position]
+                if np.isfinite(value := self.analytic.entry(row, position, problem.subject.linearize(inputs))):
+                    samples[taken / step] = value
         offsets, values = np.array(list(samples.items())).T
         return float(np.abs(values - np.polyval(np.polyfit(offsets, values, _SMOOTH_DEGREE), offsets)).max())

@@ -6,7 +6,8 @@ import numpy as np
 
 from tensorcheck.core import words
 from tensorcheck.core.dtypes import Array
-from tensorcheck.jobs.gradcheck.columns import DENSE, Column
+from tensorcheck.jobs.gradcheck.analytic import DENSE, Analytic
+from tensorcheck.jobs.gradcheck.columns import Column
 from tensorcheck.jobs.gradcheck.problem import Problem
 from tensorcheck.jobs.gradcheck.results import WrongEntry
 
@@ -53,27 +54,30 @@ def jacobian_map(problem: Problem, columns: Sequence[Column]) -> list[str]:
     return ["".join(_MARKS[grade] for grade in row).rstrip() for row in grades]
 
 
-def likely_cause(problem: Problem, columns: Sequence[Column], *, complete: bool) -> str | None:
-    failed = [column for column in columns if column.wrong.any()]
+def likely_cause(claimed: Analytic, columns: Sequence[Column], *, complete: bool) -> str | None:
+    problem, failed = claimed.problem, [column for column in columns if column.is_wrong]
     if not any(column.wrong[:-1].any() for column in failed):
         return "it is right on unit cotangents only, so it is not linear in g" if complete else None
     owners = {problem.inputs.owner(column.position) for column in failed}
-    names = words.listing([problem.inputs.names[problem.inputs.live[owner]] for owner in sorted(owners)])
+    names = words.listing([part.name for part in problem.inputs.parts if part in owners])
     affected = [column for column in columns if problem.inputs.owner(column.position) in owners and not column.on_kink]
     if not affected:
         return None
     analytic = np.concatenate([column.analytic[:-1] for column in affected])
     numeric = np.concatenate([column.numeric[:-1] for column in affected])
     tolerance = _MATCH_MARGIN * np.concatenate([column.tolerance[:-1] for column in affected])
-    if not analytic.any():
+    if not any(claimed.sizes[owner] for owner in owners):
         return f"the gradient of {names} is all zeros: it may be detached, or never filled in"
+    if not any(column.analytic.any() for column in failed):
+        first = problem.inputs.label(min(column.position for column in failed))
+        return f"the gradient of {names} is zero in places, as at {first}: a row or a tail block may be left out"
     factor = float(analytic @ numeric / (numeric @ numeric or 1))
     if np.all(np.abs(analytic + numeric) <= tolerance):
         return f"the gradient of {names} has the wrong sign"
     proportional = np.all(np.abs(analytic - factor * numeric) <= tolerance * max(abs(factor), 1))
     if proportional and np.count_nonzero(analytic) > 1 and 2 * len(failed) > len(affected):
         return f"the gradient of {names} is off by a constant factor of {factor:.6g}"
-    if complete and len(affected) == sum(problem.inputs.sizes[owner] for owner in owners):
+    if complete and len(affected) == sum(owner.size for owner in owners):
         matrices = [values.reshape(len(affected), -1).T for values in (analytic, numeric, tolerance)]
         if cause := _rearranged(problem, [column.position for column in affected], *matrices):
             return cause
@@ -93,7 +97,7 @@ def _rearranged(
         return "a conjugate is missing: for y = f(x), the vjp is g·conj(f'(x))"
     if matches(numeric.T):
         return "a transpose is missing: it multiplies g by the Jacobian, not by its transpose"
-    shape = problem.inputs.arrays[problem.inputs.live[problem.inputs.owner(positions[0])]].shape
+    shape = problem.inputs.owner(positions[0]).array.shape
     if len(shape) > 1 and np.prod(shape) == len(positions):
         swapped = np.arange(len(positions)).reshape(shape).swapaxes(-1, -2).reshape(-1)
         if matches(numeric[:, swapped]):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorcheck.core.dtypes import Array
-from tensorcheck.jobs.gradcheck.problem import power_of_two
+from tensorcheck.jobs.gradcheck.spaces import power_of_two
 
 # Irregular, so that a grid of powers of two inside the function shows as noise.
 _WINDOW = np.array([1, 2, 3, 5, 6, 7, 9, 11, 12, 13, 15])
@@ -92,9 +92,9 @@ def quick_steps(size: Any, spacing: Any, epsilon: float) -> list[Any]:
     return [np.maximum(power_of_two(scale) * fraction, spacing) for scale in scales]
 
 
-def careful(line: Line) -> Estimate:
+def careful(line: Line, noise: Array) -> Estimate:
     """Walks from fine steps to coarse ones while the error bars overlap, and keeps the tightest."""
-    noise, top = _noise(line), max(line.x, 1)
+    top = max(line.x, 1)
     best = Estimate(np.zeros_like(line.y), np.full_like(line.y, np.inf), np.zeros_like(line.y), np.ones_like(line.y))
     walking = np.ones(line.y.size, bool)
     levels: deque[_Level] = deque(maxlen=3)
@@ -132,7 +132,7 @@ def _window(line: Line, step: float) -> _Window:
     )
 
 
-def _noise(line: Line) -> Array:
+def noise_of(line: Line) -> Array:
     """Each output's noise: the residuals of cubic fits, in windows of growing width on either side.
 
     A float64 function may be float32 inside, which shows only in wider windows. Residuals there count as noise

@@ -12,8 +12,8 @@ from tensorcheck.core.dtypes import DTYPES, Array, DType
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.inventory import Fate, Item, failed
 from tensorcheck.core.report import Finding, Report
-from tensorcheck.jobs.gradcheck.check import Options, check
-from tensorcheck.jobs.gradcheck.results import Check, Gradchecks, OpEntry
+from tensorcheck.jobs.gradcheck.check import check
+from tensorcheck.jobs.gradcheck.results import Check, Gradchecks, OpEntry, Options
 from tensorcheck.jobs.gradcheck.subjects import ExpressionSubject
 
 OP_DTYPES = [DTYPES[name] for name in ("float32", "float64", "complex64", "complex128")]
@@ -37,11 +37,12 @@ def report_of(checks: Sequence[Check]) -> Report[Gradchecks]:
             inventory.append(Item(Fate.CHECKED, None, name))
         if result.verdict == "pass" and result.unresolved:
             notes.append(f"In {name}, noise left {words.count(result.unresolved, 'element')} without a verdict")
-        if result.verdict == "pass" and result.resolution is not None and result.resolution > _COARSE_RESOLUTION:
+        notes += result.notes
+        if result.verdict == "pass" and result.method != "reference" and (result.resolution or 0) > _COARSE_RESOLUTION:
             notes.append(f"In {name}, an error in a few elements could hide in the noise. Float64 would show it")
         if result.kinks:
             notes.append(f"Skipped in {name}, as they lie on a kink or a jump: {words.listing(result.kinks)}")
-    return Report("gradcheck", Gradchecks(checks), inventory, findings, notes)
+    return Report("gradcheck", Gradchecks(checks), inventory, findings, list(dict.fromkeys(notes)))
 
 
 def report_of_error(name: str, error: Exception) -> Report[Gradchecks]:
@@ -76,7 +77,7 @@ def check_ops(names: Sequence[str], dtype: DType | None, options: Options) -> Re
         for each in [dtype] if dtype else OP_DTYPES:
             if op.complex or each.kind != "complex":
                 inputs = sample_inputs(expression, each, options.seed)
-                checks.append(check(op.name, ExpressionSubject(expression, list(inputs)), inputs, options))
+                checks.append(check(op.name, ExpressionSubject(expression, inputs), options)._replace(notes=()))
             elif dtype and names:
                 raise UsageError(f"{op.name} takes no complex values")
     return report_of(checks)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorcheck.core import words
 from tensorcheck.core.errors import UsageError
-from tensorcheck.jobs.gradcheck.subjects import user_code
+from tensorcheck.jobs.gradcheck.user_code import UserCode
 from tensorcheck.storage import opened
 
 
@@ -38,7 +38,7 @@ def _module(place: str) -> ModuleType:
         raise UsageError(f"{place}: no such file")
     opened.note(place)
     sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())  # As Python would.
-    with user_code(f"importing {place}"):
+    with UserCode(f"importing {place}"):
         if not is_file:
             return importlib.import_module(place)
         spec = importlib.util.spec_from_file_location(f"_checked_{os.path.basename(place)[:-3]}", place)

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 Verdict = Literal["pass", "fail", "inconclusive"]
-Method = Literal["jacobian", "columns", "diagonal", "projections"]
+Method = Literal["jacobian", "columns", "diagonal", "projections", "reference"]
+Mode = Literal["reverse", "forward"]
+
+
+class LeftOut(NamedTuple):
+    """An input, parameter or output that could have had a gradient."""
+
+    name: str
+    reason: str
 
 
 class WrongEntry(NamedTuple):
@@ -32,6 +40,26 @@ class Check(NamedTuple):
     kinks: Sequence[str] = ()
     worst: Sequence[WrongEntry] = ()
     map: Sequence[str] = ()
+    order: int = 1
+    mode: Mode = "reverse"
+    checked: Sequence[str] = ()
+    left_out: Sequence[LeftOut] = ()
+    notes: Sequence[str] = ()
+
+    def failing(self, message: str, cause: str | None = None) -> "Check":
+        return self._replace(verdict="fail", message=message, cause=cause)
+
+    def inconclusive(self, message: str) -> "Check":
+        return self._replace(verdict="inconclusive", message=message)
+
+    def noting(self, *notes: str) -> "Check":
+        return self._replace(notes=[*self.notes, *notes])
+
+
+class Options(NamedTuple):
+    seed: int = 0
+    atol: float = 0.0
+    rtol: float = 0.0
 
 
 class OpEntry(NamedTuple):

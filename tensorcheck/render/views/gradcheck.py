@@ -10,6 +10,8 @@ from tensorcheck.render.page import BLANK, Column, Page, Span, Table, ViewOption
 from tensorcheck.render.views import first
 
 _STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
+_MOST_NAMES = 40
+_TITLES = ("input", "output", "analytic", "numeric")
 _SUMMARIES = {"pass": "the gradient is right", "fail": "the gradient is wrong", "inconclusive": "inconclusive"}
 
 
@@ -26,14 +28,29 @@ def summary(report: Report[Gradchecks]) -> str:
 def coverage(report: Report[Gradchecks]) -> Page:
     checks = report.body.checks
     if len(checks) != 1:
-        return [dim(f"Each cell has max_error. Seed {checks[0].seed}")] if checks else []
+        if not checks:
+            return []
+        is_sweep = len({check.dtype for check in checks}) == 1 and len({tuple(c.checked) for c in checks}) == 1
+        return [dim(f"Each cell has max_error. Seed {checks[0].seed}"), *(_scope(checks[0]) if is_sweep else [])]
     (check,) = checks
     resolution = "" if check.resolution is None else f", resolution {check.resolution:.1g} (relative)"
     method = f", method: {check.method}" if check.method else ""
     return [
         dim(f"{check.name} in {check.dtype}, {words.count(check.elements, 'input element')}, seed {check.seed}"),
         dim(f"max_error {words.number(check.max_error, 2)}{resolution}{method}"),
+        *_scope(check),
     ]
+
+
+def _scope(check: Check) -> Page:
+    manner = "".join(
+        [", in forward mode" if check.mode == "forward" else "", ", to order 2" if check.order == 2 else ""]
+    )
+    page: Page = [dim(f"Checked{manner}: {words.listing(check.checked, _MOST_NAMES)}")]
+    for reason in dict.fromkeys(each.reason for each in check.left_out):
+        names = [each.name for each in check.left_out if each.reason == reason]
+        page.append(line(Span(f"Left out ({reason}): {words.listing(names, _MOST_NAMES)}", "yellow")))
+    return page
 
 
 def details(report: Report[Gradchecks], options: ViewOptions) -> Page:
@@ -59,12 +76,13 @@ def _grid(checks: Sequence[Check]) -> Table:
 
 
 def _failure(check: Check) -> Page:
-    labels = [Column("input", left=True), Column("output", left=True)]
+    titles = ("element", "for", "found", "reference") if check.method == "reference" else _TITLES
+    columns = [Column(title, left=at < 2) for at, title in enumerate([*titles, "±"])]
     rows = [
         row(e.input, e.output, Span(words.number(e.analytic, 7), "red"), words.number(e.numeric, 7), f"{e.error:.1g}")
         for e in check.worst
     ]
-    page: Page = [Table([*labels, Column("analytic"), Column("numeric"), Column("±")], rows)]
+    page: Page = [Table(columns, rows)]
     if check.map:
         page += [BLANK, dim("The Jacobian, outputs down and inputs across (X wrong, o right, . zero):")]
         for cells in check.map:

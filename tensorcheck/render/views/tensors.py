@@ -115,16 +115,26 @@ def _by_kind(named: Iterable[tuple[str, str]]) -> list[str]:
 
 def glimpse(entry: TensorEntry) -> Page:
     """A tensor's first values, and its statistics."""
-    values = words.first_of(list(map(value_text, entry.values or ())), entry.elements)
     page: Page = [
         line(Span(entry.name, "bold"), f"  {entry.dtype}, {words.shape(entry.shape)}"),
-        line(f"[{values}]" if entry.shape else values, indent=2),
+        *(line(text, indent=2) for text in _rows(entry)),
     ]
     if entry.elements > 1:
         figures = [f"{field} {words.number(getattr(entry, field))}" for field in ("min", "max", "mean", "std", "l2")]
         figures += [f"{field} {count:,}" for field in ("nan", "posinf", "neginf") if (count := getattr(entry, field))]
         page.append(line(Span(", ".join(figures), "dim"), indent=2))
     return page
+
+
+def _rows(entry: TensorEntry) -> list[str]:
+    """Along the last axis, as far as the first values reach."""
+    values = list(map(value_text, entry.values or ()))
+    if len(entry.shape) < 2 or not values:
+        listed = words.first_of(values, entry.elements)
+        return [f"[{listed}]" if entry.shape else listed]
+    length, width = entry.shape[-1], max(map(len, values))
+    rows = [[value.rjust(width) for value in values[start : start + length]] for start in range(0, len(values), length)]
+    return [f"[{words.first_of(each, length)}]" for each in rows] + ["…"] * (len(rows) * length < entry.elements)
 
 
 def value_text(value: Any, digits: int = 4) -> str:
