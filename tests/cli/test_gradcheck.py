@@ -63,7 +63,7 @@ def test_a_sweep_pairs_equal_lists_and_crosses_others(cli):
 
 
 def test_random_integers(cli):
-    assert set(cli("eval", "x", "--input", "x=randint:200:3").report["result"]) == {0, 1, 2}
+    assert set(cli("eval", "x", "--input", "x=randint:200:3").report["values"]) == {0, 1, 2}
 
 
 @pytest.mark.parametrize(

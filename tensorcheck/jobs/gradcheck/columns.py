@@ -27,6 +27,7 @@ _TIGHT_MARGIN = 10
 _PROBE_STEP = 1 / 16  # Of the input's scale, to see which outputs move.
 _SHORT_GLANCE, _LONG_GLANCE = 2.0**-19, 2.0**-14  # Of the input's scale.
 _GLANCE_BEND, _GLANCE_ROUNDINGS, _SMALL = 1e-2, 16, 1e-3
+_GLANCE_FLOAT32 = 5e-3  # The widest bar, as a share of the column or of its input's typical one.
 _NAN_MOVE = 1e-300  # An output that turns NaN is followed, but ranks last.
 _DENSE_SIGMAS = 4  # The outputs' errors add up like noise.
 _KINK_SHARE_OF_ERROR, _KINK_SHARE_OF_SLOPE = 0.3, 0.1
@@ -105,10 +106,26 @@ class Judge:
         return Line(at, problem.y[outputs], size, spacing, problem.output_epsilon, self._largest_output)
 
     def glance(self, position: int) -> Column | None:
-        """In float64, two calls settle most columns. None unless all is smooth and agrees closely."""
-        problem, analytic = self.problem, self.analytic.column(position)
-        if analytic is None or problem.epsilon > _WIDE_EPSILON:
+        """A few calls settle most columns. None unless all is smooth and agrees closely."""
+        analytic = self.analytic.column(position)
+        if analytic is None or self.problem.is_narrow:
             return None
+        return (self._glance_at_float32 if self.problem.epsilon > _WIDE_EPSILON else self._glance)(position, analytic)
+
+    def _glance_at_float32(self, position: int, analytic: Array) -> Column | None:
+        """Agreement within the bar that rounding alone gives. Measuring the noise would seldom tighten it."""
+        line, everything = self.line(position), self._all_rows[:-1]
+        typical = self.analytic.sizes[self.problem.inputs.owner(position)] / math.sqrt(everything.size)
+        for step in self._quick_steps(line):
+            estimate = differences.quick(line, step)
+            if estimate.error.max() <= _GLANCE_FLOAT32 * max(np.abs(estimate.slope).max(), typical):
+                column = self._compare(position, everything, everything, analytic, estimate, estimate.error)
+                if not (column.is_wrong or column.on_kink):
+                    return column
+        return None
+
+    def _glance(self, position: int, analytic: Array) -> Column | None:
+        problem = self.problem
         part = problem.inputs.owner(position)
         # Rounding hides a small slope from a short step. It is enough to know it to a share of the input's others.
         is_small = np.abs(analytic).max() <= _SMALL * self.analytic.sizes[part] or self.analytic.is_negligible(part)
@@ -146,7 +163,7 @@ class Judge:
             steps = np.append(estimate.step[rows], estimate.step[estimate.slope != 0].max(initial=estimate.step.min()))
             return self._allowing_roughness(compare(estimate, error), steps, is_rough or self.problem.is_narrow)
 
-        for step in dict.fromkeys(map(float, differences.quick_steps(line.x, line.spacing, self.problem.epsilon))):
+        for step in self._quick_steps(line):
             estimate = differences.quick(line, step)
             size = np.abs(estimate.slope).max()
             if np.isfinite(estimate.error).all() and estimate.kink.max() <= _SMOOTH_MARGIN * self.close * size:
@@ -166,6 +183,12 @@ class Judge:
         estimate = differences.careful(line, noise)
         is_rough = noise.max() > _ROUGH_ROUNDINGS * line.rounding(line.y).max()
         return decide(estimate, estimate.error, is_rough=is_rough and self.problem.epsilon > _WIDE_EPSILON)
+
+    def _quick_steps(self, line: Line) -> list[float]:
+        steps = list(map(float, differences.quick_steps(line.x, line.spacing, self.problem.epsilon)))
+        if self.problem.epsilon <= _WIDE_EPSILON:  # A wide layer's many ReLUs leave no longer step without a kink.
+            steps.append(math.ldexp(_SHORT_GLANCE, math.frexp(max(line.x, 1))[1] - 2))
+        return list(dict.fromkeys(steps))
 
     def _analytic(self, position: int) -> tuple[Array, Array, Array]:
         """The outputs to follow, which of those have analytic entries, and the entries."""
