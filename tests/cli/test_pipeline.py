@@ -140,7 +140,7 @@ def test_a_preview_of_several_types_reads_twice(cli, text, passes):
     assert e4m3["scaled_relative_error"] < 1e-3
     shown = text("cast", "a.safetensors", "--to", "fp16,e4m3").out
     assert "--exclude w" in shown
-    assert "Activations were not" in shown
+    assert "trace --fits" in " ".join(shown.split())
 
 
 def test_a_model_folder_is_written_whole(cli):
