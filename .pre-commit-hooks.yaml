@@ -1,7 +1,8 @@
 - id: tensorcheck
   name: tensorcheck
   description: Fails if a tensor file holds NaN or Inf, or breaks the rules of tensorcheck.toml.
-  entry: tensorcheck scan
+  entry: tensorcheck scan --staged
   language: python
-  files: (?i)\.(npy|npz|safetensors|pt|pth|ckpt|gguf|keras|h5|hdf5|h5ad|nc|nc4)$|pytorch_model.*\.bin$
+  files: (?i)\.(npy|npz|safetensors|pt|pth|ckpt|gguf|keras|h5|hdf5|he5|h5ad|nc|nc4|mat)$|\.zarr/|pytorch_model.*\.bin$
+  additional_dependencies: [zarr]
   require_serial: true

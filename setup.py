@@ -11,7 +11,15 @@ kernels = Extension(
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,
     # Without fused multiply-add, every CPU rounds alike and so gives the same report.
-    extra_compile_args=["-O3", "-g0", "-ffp-contract=off", "-fno-trapping-math", "-fno-strict-aliasing", "-fno-wrapv"],
+    extra_compile_args=[
+        "-O3",
+        "-g0",
+        "-ffp-contract=off",
+        "-fno-trapping-math",
+        "-fno-math-errno",
+        "-fno-strict-aliasing",
+        "-fno-wrapv",
+    ],
     optional=True,  # Without a compiler, the NumPy twins take over.
 )
 

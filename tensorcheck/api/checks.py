@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tensorcheck.api.report import Report, public
-from tensorcheck.checks.policy import Policy
+from tensorcheck.checks.policy import DiffPolicy, Policy, PolicyRule
+from tensorcheck.checks.policy_file import read_diff_policy, read_policy
 from tensorcheck.core import words
 from tensorcheck.core.boxes import BLOCK_VALUES
 from tensorcheck.core.dtypes import DTYPES
@@ -26,6 +27,9 @@ from tensorcheck.measure.engine import Engine
 from tensorcheck.numerics.stats import measure
 from tensorcheck.storage.stores import open_handles
 
+Path = str | os.PathLike[str]
+Globs = str | Iterable[str]
+
 _NATIVE = {dtype.storage: dtype for dtype in DTYPES.values() if dtype.in_numpy}
 
 
@@ -38,15 +42,39 @@ def _leaves(value: Any) -> list[Leaf]:
     return [] if is_empty else leaves(take_apart(value, by_columns=lambda path: True))
 
 
-def scan(source: Any) -> Report:
+def scan(
+    source: Any,
+    *,
+    config: Path | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    allow: Globs = (),
+) -> Report:
     """Finds NaN and Inf, and measures each tensor, in paths, an array, a module or any nesting of containers.
 
+    `config` is a policy file. The others are as the flags of their names: `allow` takes "GLOB:KIND".
     A file that cannot be read raises nothing: it is among the report's errors, and `ok` is false.
     """
+    policy = Policy() if config is None else read_policy(os.fspath(config))
+    policy = policy._replace(
+        paths=(),
+        rules=[*policy.rules, *map(PolicyRule.allowing, _texts(allow))],
+        selection=Selection(_texts(include), _texts(exclude)).over(policy.selection),
+    )
     several = source if isinstance(source, list | tuple) and source else [source]
     if all(map(_is_path, several)):
-        return public(scanning.scan_paths([os.fspath(item) for item in several], Selection(), Policy(), Engine()))
-    return public(scanning.scan(Inputs.of(memory.read_leaves(_leaves(source))), Policy(), Engine()).report)
+        return public(scanning.scan_paths([os.fspath(item) for item in several], policy, Engine()))
+    return public(
+        scanning.scan_inputs(Inputs.of(memory.read_leaves(_leaves(source)), policy.selection), policy, Engine())
+    )
+
+
+def _texts(given: Globs) -> list[str]:
+    """One may stand for a list of one."""
+    texts: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError(f"expected a string or a list of strings, not {given!r}")
+    return texts
 
 
 def check_numerics(x: Any, message: str = "") -> Any:
@@ -81,30 +109,39 @@ def _is_small_and_clean(x: Any) -> bool:
 
 
 def diff(
-    a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None, max_rel_l2: float | None = None
+    a: Any,
+    b: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_rel_l2: float | None = None,
+    config: Path | None = None,
 ) -> Report:
     """Compares `a` with the reference `b`, each a path or anything that `scan` takes.
 
     Values pass if |a - b| <= atol + rtol·|b|. With neither given, they must be equal, or one rounding apart
     if their float types differ. `max_rel_l2` bounds |a - b| / |b| for each whole tensor, instead or as well.
+    `config` is a policy file with a [diff] table.
     """
     from tensorcheck.jobs.diff import job as comparison
     from tensorcheck.jobs.diff.names import Side
 
     if not all(value is None or 0 <= value < math.inf for value in (rtol, atol, max_rel_l2)):
         raise UsageError("rtol, atol and max_rel_l2 must be finite, and 0 or more")
+    policy = DiffPolicy() if config is None else read_diff_policy(os.fspath(config), named=True)
+    policy = policy.overridden(rtol=rtol, atol=atol, max_rel_l2=max_rel_l2)
     engine, sides = Engine(), []
     a, b = (list(side) if isinstance(side, Iterator) else side for side in (a, b))
     left, right = _comparable(a, b), _comparable(b, a)
     with open_handles():
         for label, given, own, other in (("a", a, left, right), ("b", b, right, left)):
             if _is_path(given):
-                sides.append(comparison.open_side(os.fspath(given), Selection(), engine))
+                sides.append(comparison.open_side(os.fspath(given), policy.selection, engine))
             else:
                 by_name = {leaf.name: leaf.value for leaf in other}
                 aligned = [_aligned(leaf, by_name.get(leaf.name)) for leaf in own]
-                sides.append(Side(label, Inputs.of(memory.read_leaves(aligned))))
-        return public(comparison.diff_sides(sides[0], sides[1], comparison.Settings(rtol, atol, max_rel_l2), engine))
+                sides.append(Side(label, Inputs.of(memory.read_leaves(aligned), policy.selection)))
+        return public(comparison.diff_sides(sides[0], sides[1], policy, engine))
 
 
 def _comparable(own: Any, other: Any) -> list[Leaf]:

@@ -47,6 +47,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": max,
 }
 
+_ROUNDING = 1 + 1e-9
+
 Values = Mapping[str, Any]
 
 
@@ -66,6 +68,7 @@ class Condition:
         self._tree, self.message = syntax.parse_assertion(self._source)
         self.text = syntax.source_of(self._tree, self._source)
         self.names: list[str] = []
+        self._comparisons: list[tuple[Callable[..., Any], Callable[[Values], Any], Callable[[Values], Any]]] = []
         self._run = self._compile(self._tree)
         if not self.names or not _is_test(self._tree):
             raise UsageError(f"'{self.text}' must compare a statistic with something, as in 'absmax < 65504'")
@@ -82,12 +85,7 @@ class Condition:
 
     def failure(self, entry: Values) -> str | None:
         """Says why the condition fails for a tensor's JSON fields, or returns None if it holds."""
-        values = {name: entry[name] for name in self.names}
-        for name, value in values.items():
-            if isinstance(value, Decimal):
-                values[name] = Fraction(value)
-            elif name in _EXTREMES and value is not None and entry["dtype"] == "float32":
-                values[name] = np.float32(value)
+        values = self._values(entry)
         try:
             with np.errstate(all="ignore"):
                 if self._run(values):
@@ -95,8 +93,34 @@ class Condition:
         except (_Null, ArithmeticError, ValueError, IndexError, TypeError):
             if entry.get("elements") == 0:
                 return None
-        seen = ", ".join(f"{name} is {_shown(entry[name])}" for name in self.names)
-        return f"{self.message + ': ' if self.message else ''}'{self.text}' does not hold: {seen}"
+        return f"{self.message + ': ' if self.message else ''}'{self.text}' does not hold: {self.figures(entry, 'is')}"
+
+    def figures(self, entry: Values, verb: str) -> str:
+        return ", ".join(f"{name} {verb} {_shown(entry[name])}" for name in self.names)
+
+    def is_further_off(self, entry: Values, earlier: Values) -> bool:
+        """Whether a comparison fails by more than it did. Where that has no measure, any change counts."""
+        now, before = self._values(entry), self._values(earlier)
+        if now == before:
+            return False
+        if any(isinstance(node, ast.Not) for node in ast.walk(self._tree)):
+            return True
+        try:
+            return any(
+                _shortfall(test, left(now), right(now)) > _shortfall(test, left(before), right(before)) * _ROUNDING
+                for test, left, right in self._comparisons
+            )
+        except (_Null, ArithmeticError, ValueError, IndexError, TypeError):
+            return True
+
+    def _values(self, entry: Values) -> Values:
+        values = {name: entry[name] for name in self.names}
+        for name, value in values.items():
+            if isinstance(value, Decimal):
+                values[name] = Fraction(value)
+            elif name in _EXTREMES and value is not None and entry["dtype"] == "float32":
+                values[name] = np.float32(value)
+        return values
 
     def _compile(self, node: ast.expr) -> Callable[[Values], Any]:
         match node:
@@ -114,6 +138,7 @@ class Condition:
                 if not isinstance(ops[0], ast.In | ast.NotIn) or not isinstance(left, ast.Constant):
                     _spell_dtypes([left, *rest])
                 parts, tests = list(map(self._compile, [left, *rest])), [_OPERATORS[type(op)] for op in ops]
+                self._comparisons += zip(tests, parts, parts[1:], strict=False)
                 return lambda values: _chain_holds(tests, [part(values) for part in parts])
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
                 return self._apply(_OPERATORS[type(op)], left, right)
@@ -146,6 +171,11 @@ class Condition:
 
 def _chain_holds(tests: list[Callable[..., Any]], operands: list[Any]) -> bool:
     return all(test(a, b) for test, a, b in zip(tests, operands, operands[1:], strict=False))
+
+
+def _shortfall(test: Callable[..., Any], a: Any, b: Any) -> float:
+    """0 if the comparison holds, and above 0 if not, even for equal operands."""
+    return 0 if test(a, b) else abs(float(_number(a)) - float(_number(b))) + math.ulp(0)
 
 
 def _is_test(node: ast.expr) -> bool:

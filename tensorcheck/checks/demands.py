@@ -60,7 +60,9 @@ def global_norm(totals: Totals, policy: Policy) -> Iterator[Breach]:
 
 
 def _is_required(applied: Applied, policy: Policy) -> bool:
-    """With paths from the command line, as a commit hook gives them, a rule's files may simply not be among them."""
+    """With paths from the command line, a rule's files may not be among them. In a commit, nor may its tensors."""
+    if policy.selection.staged:
+        return applied.rule.required and bool(applied.rule.files and applied.files)
     return applied.rule.required and bool(applied.files or policy.paths)
 
 
@@ -77,8 +79,13 @@ def required(applied: Applied, policy: Policy) -> Iterator[Breach]:
 
 def unused(applied: Applied, policy: Policy) -> Iterator[Breach]:
     rule = applied.rule
-    if rule.label and not applied.matches and not _is_required(applied, policy):
+    if rule.label and not (applied.matches or policy.selection.staged or _is_required(applied, policy)):
         yield Breach("warning", f"{rule.label} matches no tensor", policy.source if rule.in_file else None)
+
+
+def blank(checked: Policy, policy: Policy) -> Iterator[Breach]:
+    if checked.is_blank:
+        yield Breach("warning", "the policy is empty, so only NaN and Inf are checked", checked.source)
 
 
 def global_conditions(applied: Applied, policy: Policy) -> Iterator[Breach]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tensorcheck.checks.breach import Breach
-from tensorcheck.checks.policy import Policy
+from tensorcheck.checks.policy import DiffRule, Policy
 from tensorcheck.core import words
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.packing import ENCODING_ATTRIBUTES
@@ -77,6 +77,10 @@ def extra(lone: Unpaired, policy: Policy) -> Iterator[Breach]:
 def missing(lone: Unpaired, policy: Policy) -> Iterator[Breach]:
     if lone.is_reference:
         yield Breach("error", f"it is not in {lone.other_side}", lone.each.file.path, lone.name)
+
+
+def unused(rule: DiffRule, policy: Policy) -> Iterator[Breach]:
+    yield Breach("warning", f"{rule.label} matches no tensor", policy.source)
 
 
 def shape(pair: Compared, policy: Policy) -> Iterator[Breach]:

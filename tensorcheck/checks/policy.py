@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorcheck.core import globs
 from tensorcheck.core.dtypes import DType
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.report import Severity
-from tensorcheck.core.selection import Selected
+from tensorcheck.core.selection import Selected, Selection
 from tensorcheck.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from tensorcheck.checks.conditions import Condition
 
 FORBIDDABLE = ("all-zero", "zero-rows", "empty", "outlier")
+DIFF_ORDERS = ("relative_l2", "cosine", "max_absolute", "max_relative", "different", "name", "file")
 KINDS = {"nan": ("nan",), "inf": ("+inf", "-inf"), "+inf": ("+inf",), "-inf": ("-inf",)}
 
 
@@ -45,17 +46,48 @@ class PolicyRule(NamedTuple):
         return PolicyRule(tensors=[pattern], allow=KINDS[kind.lower()])
 
 
+class Tolerances(NamedTuple):
+    rtol: float | None = None
+    atol: float | None = None
+    max_rel_l2: float | None = None
+
+
+class DiffRule(NamedTuple):
+    tensors: Sequence[str]
+    tolerances: Tolerances  # They replace all the general ones.
+    label: str
+
+
+class DiffPolicy(NamedTuple):
+    """What diff's flags say, or a policy file's [diff] table."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    max_rel_l2: float | None = None
+    rules: Sequence[DiffRule] = ()
+    prefixes: Sequence[str] = ()
+    renames: Sequence[tuple[str, str]] = ()
+    common: bool = False
+    allow: Sequence[PolicyRule] = ()
+    order: str | None = None
+    strict: bool = False
+    selection: Selection = Selection()
+    source: str | None = None
+
+    def overridden(self, **given: Any) -> "DiffPolicy":
+        """By the flags or arguments that are given."""
+        return self._replace(**{name: value for name, value in given.items() if value not in (None, ())})
+
+
 class Policy(NamedTuple):
     rules: Sequence[PolicyRule] = ()
     allow_fill: bool = False
     max_global_norm: float | None = None
     strict: bool = False
     paths: Sequence[str] = ()
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    exclude_files: Sequence[str] = ()
-    assume_dtype: DType | None = None
+    selection: Selection = Selection()
     source: str | None = None  # The file that it was read from.
+    is_blank: bool = False  # Whether that file sets nothing.
 
     def covers_file(self, rule: PolicyRule, path: str) -> bool:
         if rule.files and self.source and "://" not in path:

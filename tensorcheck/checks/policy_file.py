@@ -2,13 +2,25 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from tensorcheck.checks.policy import FORBIDDABLE, KINDS, Policy, PolicyRule
+from tensorcheck.checks.policy import (
+    DIFF_ORDERS,
+    FORBIDDABLE,
+    KINDS,
+    DiffPolicy,
+    DiffRule,
+    Policy,
+    PolicyRule,
+    Tolerances,
+)
 from tensorcheck.core import words
 from tensorcheck.core.dtypes import parse_dtype
 from tensorcheck.core.errors import UsageError, cause_of
+from tensorcheck.core.selection import Selection
+from tensorcheck.core.tensor import ReadOptions
 from tensorcheck.storage import opened
 
 if TYPE_CHECKING:
@@ -28,31 +40,60 @@ def find_policy_file() -> str | None:
 
 
 def read_policy(path: str) -> Policy:
+    with _table_in(path) as table:
+        fields = _fields(table, _POLICY_KEYS, misplaced=_RULE_KEYS, belongs="in a [[rule]]")
+    fields.pop("version", None)
+    is_blank = not fields
+    fields.pop("diff", None)
+    folder = os.path.dirname(path)
+    paths = [
+        each if "://" in each else os.path.normpath(os.path.join(folder, each)) for each in fields.pop("paths", ())
+    ]
+    selection = _take_selection(fields)
+    return Policy(**fields, paths=paths, selection=selection, source=path, is_blank=is_blank)
+
+
+def read_diff_policy(path: str, *, named: bool) -> DiffPolicy:
+    """Only the [diff] table, which a file that the user has named must have."""
+    with _table_in(path) as table:
+        if "diff" not in table and not named:
+            return DiffPolicy()
+        if "diff" not in table:
+            raise UsageError("it has no [diff] table")
+        own = {key: table[key] for key in ("version", "diff") if key in table}
+        policy: DiffPolicy = _fields(own, _POLICY_KEYS)["diff"]
+    return policy._replace(source=path)
+
+
+@contextmanager
+def _table_in(path: str) -> Iterator[Mapping[str, Any]]:
+    """Errors in reading the file, or its keys, name it."""
     import tomllib
 
     opened.note(path)
     try:
         with open(path, encoding="utf-8-sig") as file:
             table = tomllib.loads(file.read())
-        fields = _fields(table, _POLICY_KEYS, misplaced=_RULE_KEYS, belongs="in a [[rule]]")
+        yield table
     except UnicodeDecodeError:
         raise UsageError(f"{path}: it is not UTF-8. Save it as UTF-8") from None
     except OSError as error:
         raise UsageError(f"{path}: {cause_of(error)}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from None
-    fields.pop("version", None)
-    folder = os.path.dirname(path)
-    paths = [
-        each if "://" in each else os.path.normpath(os.path.join(folder, each)) for each in fields.pop("paths", ())
-    ]
-    return Policy(**fields, paths=paths, source=path)
+
+
+def _take_selection(fields: dict[str, Any]) -> Selection:
+    read = ReadOptions(**{name: fields.pop(name) for name in ReadOptions._fields if name in fields})
+    return Selection(**{name: fields.pop(name) for name in Selection._fields if name in fields}, read=read)
 
 
 Keys = Mapping[str, tuple[str, Callable[[Any], Any]]]  # From a key to its field, and to what reads its value.
 
 
-def _fields(table: Mapping[str, Any], keys: Keys, *, misplaced: Keys, belongs: str) -> dict[str, Any]:
+def _fields(
+    table: Mapping[str, Any], keys: Keys, *, misplaced: Container[str] = (), belongs: str = ""
+) -> dict[str, Any]:
     fields = {}
     for key, value in table.items():
         if key not in keys:
@@ -98,23 +139,71 @@ def _condition(value: Any) -> "Condition":
     return Condition(_text(value))
 
 
-def _rules(tables: Any) -> list[PolicyRule]:
-    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-        raise UsageError("must be written [[rule]], with double brackets")
-    rules = []
-    for number, table in enumerate(tables, 1):
-        try:
-            rule = PolicyRule(**_fields(table, _RULE_KEYS, misplaced=_POLICY_KEYS, belongs="above the first [[rule]]"))
-            if table.keys() <= {"files", "tensors", "severity"}:
-                raise UsageError("it checks and allows nothing")
-        except UsageError as error:
-            raise UsageError(f"{number}: {error}") from None
-        patterns = ", ".join([*rule.files, *rule.tensors])
-        label = f"rule {number} ({patterns})" if patterns else f"rule {number}"
-        rules.append(rule._replace(label=label, in_file=True))
-    return rules
+def _numbered(read: Callable[[Mapping[str, Any], int], Any], heading: str) -> Callable[[Any], list[Any]]:
+    def read_all(tables: Any) -> list[Any]:
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise UsageError(f"must be written [[{heading}]], with double brackets")
+        rules = []
+        for number, table in enumerate(tables, 1):
+            try:
+                rules.append(read(table, number))
+            except UsageError as error:
+                raise UsageError(f"{number}: {error}") from None
+        return rules
+
+    return read_all
 
 
+def _rule(table: Mapping[str, Any], number: int) -> PolicyRule:
+    rule = PolicyRule(**_fields(table, _RULE_KEYS, misplaced=_POLICY_KEYS, belongs="above the first [[rule]]"))
+    if table.keys() <= {"files", "tensors", "severity"}:
+        raise UsageError("it checks and allows nothing")
+    patterns = ", ".join([*rule.files, *rule.tensors])
+    return rule._replace(label=f"rule {number} ({patterns})" if patterns else f"rule {number}", in_file=True)
+
+
+def _diff_rule(table: Mapping[str, Any], number: int) -> DiffRule:
+    fields = _fields(table, _DIFF_RULE_KEYS, misplaced=_DIFF_KEYS, belongs="above the first [[diff.rule]]")
+    if not (tensors := fields.pop("tensors", ())) or not fields:
+        raise UsageError("it needs tensors, and rtol, atol or max-rel-l2")
+    return DiffRule(tensors, Tolerances(**fields), f"diff rule {number} ({', '.join(tensors)})")
+
+
+def _diff(table: Any) -> DiffPolicy:
+    if not isinstance(table, dict):
+        raise UsageError("must be written [diff], with single brackets")
+    fields = _fields(table, _DIFF_KEYS, misplaced=_DIFF_RULE_KEYS, belongs="in a [[diff.rule]]")
+    selection = _take_selection(fields)
+    return DiffPolicy(**fields, selection=selection)
+
+
+def _renames(value: Any) -> list[tuple[str, str]]:
+    pairs = value if isinstance(value, list) and all(isinstance(each, list) for each in value) else [value]
+    if not all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs):
+        raise UsageError(f"expected [REGEX, TEXT] or a list of those, not {value!r}")
+    return [(pattern, text) for pattern, text in pairs]
+
+
+_SHARED_KEYS: Keys = {
+    "include": ("include", _each(_text)),
+    "exclude": ("exclude", _each(_text)),
+    "exclude-file": ("exclude_files", _each(_text)),
+    "assume-dtype": ("assume_dtype", lambda value: parse_dtype(_text(value))),
+    "strict": ("strict", _switch),
+}
+_TOLERANCE_KEYS: Keys = {"rtol": ("rtol", _bound), "atol": ("atol", _bound), "max-rel-l2": ("max_rel_l2", _bound)}
+_DIFF_RULE_KEYS: Keys = {"tensors": ("tensors", _each(_text)), **_TOLERANCE_KEYS}
+_DIFF_KEYS: Keys = {
+    **_TOLERANCE_KEYS,
+    **_SHARED_KEYS,
+    "strip-prefix": ("prefixes", _each(_text)),
+    "rename": ("renames", _renames),
+    "common": ("common", _switch),
+    "allow": ("allow", _each(lambda value: PolicyRule.allowing(_text(value)))),
+    "sort": ("order", _one_of(*DIFF_ORDERS)),
+    "as-stored": ("as_stored", _switch),
+    "rule": ("rules", _numbered(_diff_rule, "diff.rule")),
+}
 _RULE_KEYS: Keys = {
     "files": ("files", _each(_text)),
     "tensors": ("tensors", _each(_text)),
@@ -130,12 +219,9 @@ _RULE_KEYS: Keys = {
 _POLICY_KEYS: Keys = {
     "version": ("version", _expect(lambda value: value == 1, "1, the only version that this tensorcheck reads")),
     "paths": ("paths", _each(_text)),
-    "include": ("include", _each(_text)),
-    "exclude": ("exclude", _each(_text)),
-    "exclude-file": ("exclude_files", _each(_text)),
-    "assume-dtype": ("assume_dtype", lambda value: parse_dtype(_text(value))),
+    **_SHARED_KEYS,
     "max-global-norm": ("max_global_norm", _bound),
     "allow-fill": ("allow_fill", _switch),
-    "strict": ("strict", _switch),
-    "rule": ("rules", _rules),
+    "rule": ("rules", _numbered(_rule, "rule")),
+    "diff": ("diff", _diff),
 }

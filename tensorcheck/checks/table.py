@@ -8,7 +8,7 @@ from tensorcheck.checks.breach import Breach
 from tensorcheck.checks.changes import BrokenNorm, BrokenRange, CastEffect, Clamped, Flushed, Uncoalesced
 from tensorcheck.checks.demands import Applied, Covered
 from tensorcheck.checks.differences import Compared, Labelled, Unpaired
-from tensorcheck.checks.policy import Policy
+from tensorcheck.checks.policy import DiffRule, Policy
 from tensorcheck.checks.runs import Jump
 from tensorcheck.checks.traces import Overflowing, Traced
 from tensorcheck.checks.values import Examined, NonFinite, Strays
@@ -56,7 +56,11 @@ RULES = [
     Rule("empty", "A tensor has no values", {Covered: demands.empty}),
     Rule("outlier", "A tensor's magnitude is absurd beside the rest", {Covered: demands.outlier}),
     Rule("required", "A required tensor is absent", {Applied: demands.required}),
-    Rule("unused-rule", "A policy's rule matches no tensor", {Applied: demands.unused}),
+    Rule(
+        "unused-rule",
+        "A policy is empty, or its rule matches no tensor",
+        {Applied: demands.unused, Policy: demands.blank, DiffRule: differences.unused},
+    ),
     Rule("imaginary", "A cast drops imaginary parts", {CastEffect: changes.imaginary}),
     Rule(
         "replaced",

@@ -1,16 +1,16 @@
 """tensorcheck diff"""
 
-from collections.abc import Sequence
 from typing import Any
 
 import click
 
+from tensorcheck.checks.policy import DIFF_ORDERS, DiffPolicy, PolicyRule
+from tensorcheck.checks.policy_file import read_diff_policy
 from tensorcheck.cli import options
 from tensorcheck.cli.output import reporting
 from tensorcheck.core.report import Report
 from tensorcheck.core.selection import Selection
-from tensorcheck.jobs.diff.job import SORT_KEYS, Settings, diff_paths
-from tensorcheck.jobs.diff.names import Rename
+from tensorcheck.jobs.diff.job import diff_paths
 from tensorcheck.jobs.diff.results import Diff
 from tensorcheck.measure.engine import Engine
 
@@ -25,21 +25,27 @@ from tensorcheck.measure.engine import Engine
 @click.option(
     "--strip-prefix", "prefixes", metavar="TEXT", multiple=True, help="Remove it from the names on both sides."
 )
-@click.option("--rename", metavar="REGEX TEXT", nargs=2, multiple=True, help="Replace what matches in the names.")
-@click.option("--common", is_flag=True, help="Compare only the tensors that both sides have.")
+@click.option(
+    "--rename", "renames", metavar="REGEX TEXT", nargs=2, multiple=True, help="Replace what matches in the names."
+)
+@click.option("--common", is_flag=True, default=None, help="Compare only the tensors that both sides have.")
 @options.allow
-@click.option("--sort", "order", type=click.Choice(SORT_KEYS), metavar="KEY", help=f"One of {', '.join(SORT_KEYS)}.")
+@click.option(
+    "--sort", "order", type=click.Choice(DIFF_ORDERS), metavar="KEY", help=f"One of {', '.join(DIFF_ORDERS)}."
+)
+@options.policy_file
 @options.as_stored
 @options.selection
 @options.engine
 def command(
     a: str,
     b: str,
-    rename: Sequence[tuple[str, str]],
+    policy_file: options.PolicyFile,
+    allow: tuple[PolicyRule, ...],
     as_stored: bool,
     selection: Selection,
     engine: Engine,
-    **settings: Any,
+    **flags: Any,
 ) -> Report[Diff]:
     """Compare A with the reference B. By default exactly, or within one rounding between different float types.
 
@@ -49,6 +55,8 @@ def command(
       tensorcheck diff model-int4/ model/ --max-rel-l2 0.15
       tensorcheck diff new.pt old.safetensors --strip-prefix module. --rtol 1e-5
     """
-    selection = selection._replace(read=selection.read._replace(as_stored=as_stored))
-    renames = [Rename.of(pattern, text) for pattern, text in rename]
-    return diff_paths(a, b, selection, Settings(renames=renames, **settings), engine)
+    path, is_named = policy_file
+    policy = read_diff_policy(path, named=is_named) if path else DiffPolicy()
+    selection = selection._replace(read=selection.read._replace(as_stored=as_stored)).over(policy.selection)
+    policy = policy.overridden(**flags, allow=(*policy.allow, *allow), strict=options.strict(), selection=selection)
+    return diff_paths(a, b, policy, engine)

@@ -29,6 +29,8 @@ def _hint(finding: Finding) -> str:
             return "Find the cause, or leave the tensor out with --exclude"
         case "nonfinite", NonFinite(kinds=("-inf",), cause=None):
             return f"If it is a mask, pass --allow {shlex.quote(name + ':-inf')}"
+        case "nonfinite", Compared(found=found) if found and not found.unmatched.total:
+            return f"If it is a mask, pass --allow {shlex.quote(name + ':nan')}, or :inf"
         case "unwritten", Examined() as seen if seen.unwritten_as and finding.severity == "error":
             return "If that is meant, pass --allow-fill"
         case "fill", _:

@@ -6,11 +6,12 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from tensorcheck.checks.policy import PolicyRule
+from tensorcheck.checks.policy_file import FILE_NAME, find_policy_file
 from tensorcheck.core.dtypes import DType, parse_dtype
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.locations import location
@@ -49,6 +50,11 @@ def _tolerance(text: str) -> float:
         if 0 <= float(text) < math.inf:
             return float(text)
     raise UsageError(f"'{text}' is not a finite number of 0 or more")
+
+
+class PolicyFile(NamedTuple):
+    path: str | None
+    is_named: bool
 
 
 class _Location(click.Path):
@@ -138,6 +144,22 @@ allow = click.option(
 )
 allow_fill = click.option(
     "--allow-fill/--no-allow-fill", default=None, help="Accept NaN or Inf that is a declared fill value."
+)
+
+
+def _policy_file(config: str | None, no_config: bool) -> PolicyFile:
+    if config and no_config:
+        raise click.UsageError("pass --config or --no-config, not both")
+    return PolicyFile(None if no_config else config or find_policy_file(), is_named=bool(config))
+
+
+policy_file = setting(
+    "policy_file",
+    _policy_file,
+    click.option(
+        "--config", type=click.Path(readable=False), help=f"The policy. By default the nearest {FILE_NAME} upwards."
+    ),
+    click.option("--no-config", is_flag=True, help=f"Ignore {FILE_NAME}."),
 )
 
 

@@ -12,11 +12,13 @@ from tensorcheck.jobs.pipeline.steps.cast import Cast
 from tensorcheck.jobs.pipeline.steps.checks import Assert, CheckNumerics, Print
 from tensorcheck.jobs.pipeline.steps.clip_norm import ClipNorm
 from tensorcheck.jobs.pipeline.steps.clip_value import ClipValue
+from tensorcheck.jobs.pipeline.steps.replace import Replace
 from tensorcheck.numerics.cast import Overflow
 
 _SWITCH: dict[str, Any] = {"is_flag": True}
 _BOUND: dict[str, Any] = {"type": float, "metavar": "N"}
 _RANGE: dict[str, Any] = {"type": float, "nargs": 2, "metavar": "LO HI"}
+_REPAIR: dict[str, Any] = {"type": (str, float), "metavar": "KIND VALUE"}
 _CONDITION: dict[str, Any] = {"type": options.CONDITION}
 
 
@@ -35,6 +37,7 @@ STEPS = {
     "check-numerics": StepFlag(_SWITCH, "Fail on NaN or Inf.", lambda *_: CheckNumerics()),
     "assert": StepFlag(_CONDITION, "Fail unless it holds for every tensor.", lambda test, _: Assert(test)),
     "print": StepFlag(_SWITCH, "Show the first values and the statistics.", lambda *_: Print()),
+    "replace": StepFlag(_REPAIR, "Put VALUE for each nan, inf, +inf or -inf.", lambda pair, _: Replace(*pair)),
     "clip-value": StepFlag(_RANGE, "Clamp each value.", lambda pair, _: ClipValue(*pair)),
     "clip-norm": StepFlag(_BOUND, "Limit each tensor's L2 norm.", lambda n, how: ClipNorm("norm", n, how.axes)),
     "clip-average-norm": StepFlag(

@@ -1,24 +1,26 @@
 """tensorcheck scan"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tensorcheck.checks.policy import FORBIDDABLE, Policy, PolicyRule
-from tensorcheck.checks.policy_file import FILE_NAME, find_policy_file, read_policy
+from tensorcheck.checks.policy_file import FILE_NAME, read_policy
 from tensorcheck.cli import options
 from tensorcheck.cli.output import reporting
 from tensorcheck.core.report import Report
 from tensorcheck.core.selection import Selection
-from tensorcheck.jobs.scan import Scan, scan_paths
+from tensorcheck.jobs.scan import Extras, Scan, scan_paths
 from tensorcheck.measure.engine import Engine
 from tensorcheck.render.views.tensors import SORT_KEYS
 
+if TYPE_CHECKING:
+    from tensorcheck.checks.baseline import Baseline
+
 
 def _policy(
-    config: str | None,
-    no_config: bool,
+    policy_file: options.PolicyFile,
     conditions: Sequence[Any],
     max_global_norm: float | None,
     allow: Sequence[PolicyRule],
@@ -27,10 +29,7 @@ def _policy(
     forbid: Sequence[str],
 ) -> Policy:
     """Flags replace the file's settings, and add to its rules."""
-    if config and no_config:
-        raise click.UsageError("pass --config or --no-config, not both")
-    path = None if no_config else config or find_policy_file()
-    policy = read_policy(path) if path else Policy()
+    policy = read_policy(policy_file.path) if policy_file.path else Policy()
     rules = [*policy.rules, *allow]
     if conditions or forbid:
         rules.append(PolicyRule(conditions=conditions, forbid=forbid))
@@ -42,6 +41,7 @@ def _policy(
 @reporting
 @click.command("scan", short_help="Find NaN and Inf, and report norms and other statistics.")
 @click.argument("paths", metavar="PATH...", nargs=-1, type=options.PATH)
+@options.policy_file
 @options.setting(
     "policy",
     _policy,
@@ -57,34 +57,54 @@ def _policy(
     click.option(
         "--fixed-mask", metavar="GLOB", multiple=True, help="Accept NaN that stands at every index of the first axis."
     ),
-    click.option(
-        "--config", type=click.Path(readable=False), help=f"The policy. By default the nearest {FILE_NAME} upwards."
-    ),
-    click.option("--no-config", is_flag=True, help=f"Ignore {FILE_NAME}."),
 )
-@click.option("--detail", is_flag=True, help="Draw each tensor's magnitudes against the float16 and fp8 ranges.")
+@click.option(
+    "--baseline",
+    type=click.Path(readable=False),
+    metavar="REPORT.json",
+    help="Accept its findings, unless they have grown.",
+)
+@click.option(
+    "--staged", is_flag=True, envvar="PRE_COMMIT", help="The paths are a commit's, and the policy may be for others."
+)
+@click.option("--by", metavar="AXIS", help="Also measure each index of this axis: a number, or a dimension's name.")
+@click.option(
+    "--detail", is_flag=True, help="Show quantiles, and draw the magnitudes against the float16 and fp8 ranges."
+)
 @click.option("--sort", type=click.Choice(list(SORT_KEYS)), metavar="KEY", help=f"One of {', '.join(SORT_KEYS)}.")
 @options.as_stored
 @options.selection
 @options.engine
 def command(
-    paths: tuple[str, ...], policy: Policy, detail: bool, as_stored: bool, selection: Selection, engine: Engine
+    paths: tuple[str, ...],
+    policy: Policy,
+    baseline: str | None,
+    staged: bool,
+    by: str | None,
+    detail: bool,
+    as_stored: bool,
+    selection: Selection,
+    engine: Engine,
 ) -> Report[Scan]:
     """Find NaN and Inf in files, folders and shard indexes, and report each tensor's statistics.
 
     \b
     Examples:
       tensorcheck scan model.safetensors
+      tensorcheck scan features.npy --by 1
       tensorcheck scan checkpoints/ --assert 'absmax < 65504' --allow '*.mask:-inf'
     """
     if paths:
         policy = policy._replace(paths=())
     elif not policy.paths:
         raise click.UsageError(f"name a PATH, or list `paths` in {policy.source or FILE_NAME}")
-    selection = Selection(
-        selection.include or policy.include,
-        selection.exclude or policy.exclude,
-        selection.exclude_files or policy.exclude_files,
-        selection.read._replace(assume_dtype=selection.read.assume_dtype or policy.assume_dtype, as_stored=as_stored),
-    )
-    return scan_paths(paths or policy.paths, selection, policy, engine, detail=detail)
+    selection = selection._replace(read=selection.read._replace(as_stored=as_stored), staged=staged and bool(paths))
+    policy = policy._replace(selection=selection.over(policy.selection))
+    extras = Extras(detail, by, _baseline(baseline) if baseline else None)
+    return scan_paths(paths or policy.paths, policy, engine, extras)
+
+
+def _baseline(path: str) -> "Baseline":
+    from tensorcheck.checks.baseline import Baseline
+
+    return Baseline(path)

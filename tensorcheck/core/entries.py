@@ -4,9 +4,10 @@ As in every body of a report, the fields are the JSON's. One whose default is No
 and a trailing underscore is dropped.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tensorcheck.core.dtypes import Array
 from tensorcheck.core.tensor import Role
 from tensorcheck.core.wide import Number
 
@@ -20,6 +21,22 @@ class Decoding(NamedTuple):
     name: str
     shape: list[int]
     encoding: str
+
+
+class By(NamedTuple):
+    """Each array has an element for each index of the axis. A statistic of no values is masked."""
+
+    axis: int
+    nan: Array
+    posinf: Array
+    neginf: Array
+    missing: Array
+    unwritten: Array
+    min: Array
+    max: Array
+    mean: Array
+    std: Array
+    dimension: str | None = None
 
 
 class TensorEntry(NamedTuple):
@@ -53,6 +70,8 @@ class TensorEntry(NamedTuple):
     left_alone: str | None = None
     file: str | None = None
     values: Sequence[Any] | None = None  # The first few.
+    quantiles: Mapping[str, Number | None] | None = None
+    by: By | None = None
 
     @property
     def nonfinite(self) -> int:

@@ -32,6 +32,12 @@ class Selection(NamedTuple):
     exclude: Sequence[str] = ()
     exclude_files: Sequence[str] = ()
     read: ReadOptions = ReadOptions()
+    staged: bool = False  # Whether the paths are a commit's, which need not hold anything that is selected.
+
+    def over(self, other: "Selection") -> "Selection":
+        """With the other's choices where this one has none."""
+        read = ReadOptions._make(own or theirs for own, theirs in zip(self.read, other.read, strict=True))
+        return Selection._make(own or theirs for own, theirs in zip(self, other, strict=True))._replace(read=read)
 
     def selects(self, name: str) -> bool:
         wanted = not self.include or globs.matches_any(name, self.include)

@@ -91,6 +91,15 @@ class Search:
             except ReadError as error:
                 self.found.items.append(failed(path, None, str(error)))
 
+    def add_staged(self, paths: Sequence[str]) -> None:
+        """Nobody chose these, so one of a format that is not read is no error. A Zarr chunk stands for its store."""
+        stores = {path: re.match(r".*?\.zarr(?=/)", path, re.IGNORECASE) for path in paths}
+        for path in dict.fromkeys(store[0] if store else path for path, store in stores.items()):
+            if os.path.isfile(path):
+                self.add_file(Located(path, os.path.basename(path), named=False))
+            else:
+                self.add_paths([path])
+
     def finish(self) -> Found:
         if self._excluded:
             self.found.notes.append(f"Left out by --exclude-file: {words.listing(sorted(self._excluded))}")

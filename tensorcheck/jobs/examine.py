@@ -99,7 +99,8 @@ def _examined(subject: Subject, answer: _Answer | Failure | None) -> Examined | 
     each, tensor, measured = subject
     stats, entries = measured.stats, [entry_of(tensor, measured)]
     for other in each.names[1:]:
-        entries.append(entries[0]._replace(name=other.name, shape=list(other.stored.shape), same_as=tensor.name))
+        entry = entries[0]._replace(name=other.name, shape=list(other.stored.shape), same_as=tensor.name)
+        entries.append(entry._replace(by=None))  # It may see the values in another order.
     if answer is None:
         return Examined(each, tensor, stats, entries)
     for position, entry in enumerate(entries):

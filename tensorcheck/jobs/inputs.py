@@ -25,9 +25,9 @@ class Inputs(NamedTuple):
     found: Found
 
     @staticmethod
-    def of(file: TensorFile) -> "Inputs":
+    def of(file: TensorFile, selection: Selection = Selection()) -> "Inputs":  # noqa: B008
         """For values in memory."""
-        return Inputs({file: Located(file.path, "")}, Selection(), Found())
+        return Inputs({file: Located(file.path, "")}, selection, Found())
 
     def without(self, reasons: Mapping[TensorFile, str]) -> "Inputs":
         """With some files set aside, unread."""
@@ -96,7 +96,7 @@ class Inputs(NamedTuple):
 
     def refusals(self, selected: Collection[Selected]) -> list[Item]:
         """Why the request makes no sense, unless that may be only because something cannot be read."""
-        if having(Fate.FAILED, self.others()):
+        if self.selection.staged or having(Fate.FAILED, self.others()):
             return []
         if self.selection.include and (unmatched := unmatched_includes(self.selection, self.spellings)):
             return unmatched
@@ -123,7 +123,10 @@ def open_paths(paths: Sequence[str], selection: Selection, engine: Engine) -> In
         return open_file(located.path, selection.read, located.whole_folder, named=located.named)
 
     search, files, done = Search(selection.exclude_files), {}, 0
-    search.add_paths(paths)
+    if selection.staged:
+        search.add_staged(paths)
+    else:
+        search.add_paths(paths)
     found = search.found
     engine.remote |= any(isinstance(located.path, Url) for located in found.files)
     while pending := found.files[done:]:  # A file may name others that belong to it.

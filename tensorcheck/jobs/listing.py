@@ -2,26 +2,41 @@
 
 from collections.abc import Collection, Iterable
 
+import numpy as np
+
 from tensorcheck.checks.values import Examined
-from tensorcheck.core.entries import Bin, Decoding, FileEntry, Skipped, TensorEntry, Totals
+from tensorcheck.core import axes
+from tensorcheck.core.entries import Bin, By, Decoding, FileEntry, Skipped, TensorEntry, Totals
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.core.wide import Norm
 from tensorcheck.measure.probes import Measured
+from tensorcheck.numerics.slices import Figure, Slices
 
 
 def entry_of(tensor: Tensor, measured: Measured) -> TensorEntry:
-    stats, _, counts = measured
+    stats, _, distribution, slices = measured
     unwritten = tensor.gaps.size if tensor.gaps and not tensor.gaps.are_values else 0
-    histogram = None if counts is None else [Bin(*pair) for pair in sorted(counts.items())]
     stored, decoded = tensor, None
     if encoded := tensor.encoded:
         stored, decoded = encoded.stored, Decoding(encoded.name, list(tensor.shape), encoded.label)
     # By position, as keywords would add a twentieth to a scan of many small tensors.
-    return TensorEntry(
+    entry = TensorEntry(
         tensor.name, tensor.role, stored.dtype.name, list(stored.shape), tensor.size,
         stats.nan, stats.posinf, stats.neginf, stats.missing, unwritten, stats.zeros, stats.subnormal,
-        *stats.summary(), None, tensor.stored_as, tensor.encoding, histogram, decoded,
+        *stats.summary(), None, tensor.stored_as, tensor.encoding, None, decoded,
     )  # fmt: skip
+    if distribution:
+        histogram = [Bin(*pair) for pair in distribution.histogram.items()]
+        entry = entry._replace(histogram=histogram, quantiles=distribution.quantiles)
+    return entry._replace(by=_by(tensor, slices)) if slices else entry
+
+
+def _by(tensor: Tensor, slices: Slices) -> By:
+    axis, table, names = slices.axis, slices.table, axes.names_of(tensor)
+    nan, posinf, neginf, missing = table[Figure.NAN : Figure.ZEROS].astype(np.int64)
+    unwritten, is_empty = tensor.size // max(tensor.shape[axis], 1) - slices.stored, table[Figure.FINITE] == 0
+    low, high, mean, std = (np.ma.masked_array(row, is_empty) for row in table[: Figure.FINITE])
+    return By(axis, nan, posinf, neginf, missing, unwritten, low, high, mean, std, names[axis] if names else None)
 
 
 def totals(examined: Collection[Examined]) -> Totals:

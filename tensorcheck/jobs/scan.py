@@ -1,47 +1,80 @@
 """Measures every selected tensor, and judges it."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorcheck.checks import oddities
 from tensorcheck.checks.demands import Covered
 from tensorcheck.checks.policy import Policy
 from tensorcheck.checks.table import conclude, judge
 from tensorcheck.checks.values import Examined
+from tensorcheck.core import axes, words
 from tensorcheck.core.entries import FileEntry, Totals
-from tensorcheck.core.report import Report
-from tensorcheck.core.selection import Selected, Selection
+from tensorcheck.core.inventory import failed
+from tensorcheck.core.report import Finding, Report
+from tensorcheck.core.selection import Selected
 from tensorcheck.jobs import listing
 from tensorcheck.jobs.examine import Subject, apply_rule, examine
 from tensorcheck.jobs.inputs import Inputs, open_paths, unselected_note
 from tensorcheck.measure.engine import Engine, Failure
 from tensorcheck.measure.probes import Measured, survey
 from tensorcheck.measure.structure import zero_rows
+from tensorcheck.measure.studies import Depth, study
 from tensorcheck.storage.stores import open_handles
+
+if TYPE_CHECKING:
+    from tensorcheck.checks.baseline import Baseline
 
 
 class Scan(NamedTuple):
     config: str | None
     totals: Totals
     files: Sequence[FileEntry]
+    accepted: Sequence[Finding] | None = None  # Those that a baseline knows.
+
+
+class Extras(NamedTuple):
+    detail: bool = False
+    by: str | None = None  # An axis.
+    baseline: "Baseline | None" = None
+
+
+_PLAIN, _SHALLOW = Extras(), Depth()
 
 
 class Scanned(NamedTuple):
     report: Report[Scan]
     examined: Mapping[Selected, Examined]
+    measured: Mapping[Selected, Measured | Failure]
 
 
-def scan_paths(
-    paths: Sequence[str], selection: Selection, policy: Policy, engine: Engine, *, detail: bool = False
-) -> Report[Scan]:
+def scan_paths(paths: Sequence[str], policy: Policy, engine: Engine, extras: Extras = _PLAIN) -> Report[Scan]:
     with open_handles():
-        return scan(open_paths(paths, selection, engine), policy, engine, detail=detail).report
+        return scan_inputs(open_paths(paths, policy.selection, engine), policy, engine, extras)
 
 
-def scan(inputs: Inputs, policy: Policy, engine: Engine, *, detail: bool = False) -> Scanned:
+def scan_inputs(inputs: Inputs, policy: Policy, engine: Engine, extras: Extras = _PLAIN) -> Report[Scan]:
+    tensors = [each.tensor for each in inputs.selected()] if extras.by else []
+    found = axes.axes_in(tensors, extras.by or "")
+    sliced = {tensor: axis for tensor, axis in found.items() if tensor.shape[axis] <= axes.LONGEST}
+    report = scan(inputs, policy, engine, Depth(extras.detail, sliced)).report
+    if extras.by and tensors and not found:
+        report = report.with_item(failed(None, None, axes.absence(tensors, extras.by)))
+    elif whole := [tensor.name for tensor in tensors if tensor not in sliced]:
+        why = f"they have no such axis, or one of over {axes.LONGEST:,} indices"
+        report = replace(report, notes=[*report.notes, f"Measured as a whole only, as {why}: {words.listing(whole)}"])
+    if extras.baseline:
+        judged = extras.baseline.sift(report.findings, report.body.files, report.body.totals)
+        body = report.body._replace(accepted=judged.accepted)
+        report = replace(report, body=body, findings=judged.standing, notes=[*report.notes, *judged.notes])
+    return report
+
+
+def scan(inputs: Inputs, policy: Policy, engine: Engine, depth: Depth = _SHALLOW) -> Scanned:
     selected = inputs.selected()
-    measured = dict(zip(selected, survey([each.tensor for each in selected], engine, detail=detail), strict=True))
+    measured = dict(zip(selected, study([each.tensor for each in selected], engine, depth), strict=True))
     subjects = [Subject(each, each.tensor, result) for each, result in measured.items() if isinstance(result, Measured)]
     outcomes = measured | examine(subjects, policy, engine)
     examined = {each: seen for each, seen in outcomes.items() if isinstance(seen, Examined)}
@@ -49,7 +82,7 @@ def scan(inputs: Inputs, policy: Policy, engine: Engine, *, detail: bool = False
     totals = listing.totals(examined.values())
 
     results: list[object] = [part for seen in examined.values() for part in seen.suspicions]
-    results.append(totals)
+    results += [totals, policy]
     odd = _oddities(examined.values(), engine)
     for rule in policy.rules:
         results += apply_rule(rule, policy, inputs.files, examined, totals.global_norm, odd)
@@ -66,7 +99,8 @@ def scan(inputs: Inputs, policy: Policy, engine: Engine, *, detail: bool = False
     body = Scan(policy.source, totals, listing.file_entries(inputs.files, examined.values()))
     notes = inputs.notes + unselected_note(inputs.names, sum(len(each.names) for each in selected))
     notes += oddities.notes_on(odd)
-    return Scanned(conclude("scan", body, inventory, inputs.findings + judge(results, policy), notes, policy), examined)
+    report = conclude("scan", body, inventory, inputs.findings + judge(results, policy), notes, policy)
+    return Scanned(report, examined, measured)
 
 
 def _oddities(examined: Collection[Examined], engine: Engine) -> dict[Selected, oddities.Oddity]:

@@ -126,9 +126,21 @@ class Engine:
 
     def close(self) -> None: ...
 
-    def fold(self, jobs: Sequence[Job], label: str) -> list[Any]:
-        """Each job's merged result: None if it has no blocks, or a Failure if it is unreadable or corrupt."""
+    def fold(self, jobs: Sequence[Job], label: str, finish: Callable[[int, Any], Any] | None = None) -> list[Any]:
+        """Each job's merged result: None if it has no blocks, or a Failure if it is unreadable or corrupt.
+
+        `finish` replaces a result, given its position, as soon as it is whole. That keeps large ones from piling up.
+        """
         merged: dict[int, Any] = {}
+        finished = 0
+
+        def finish_up_to(stop: int) -> None:
+            nonlocal finished
+            for position in range(finished, stop):
+                if finish and type(result := merged.get(position)) is not Failure:
+                    merged[position] = finish(position, result)
+            finished = max(finished, stop)
+
         runs: dict[Checksum, list[Run]] = {}
         readers: set[tuple[int, Checksum]] = set()
         nbytes = sum(job.nbytes for job in jobs)
@@ -136,6 +148,7 @@ class Engine:
         outcomes = self.map(run_task, plan(jobs), tiny=nbytes < _TINY_BYTES * len(jobs))
         try:
             for done in outcomes:
+                finish_up_to(min(done.results, default=0))
                 for position, result in done.results.items():
                     _merge(merged, position, result)
                 for position, checksum, run in done.runs:
@@ -145,6 +158,7 @@ class Engine:
         finally:
             outcomes.close()
             self.progress.end()
+        finish_up_to(len(jobs))
         if damaged := self._damaged(runs):
             for position, checksum in readers:
                 if checksum in damaged and type(merged.get(position)) is not Failure:

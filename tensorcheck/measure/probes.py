@@ -1,4 +1,4 @@
-"""Probes: functions from a block and its box to a frozen result that can `merge`. Those of a tensor share a pass."""
+"""Probes: functions from a block and its box to a result that can `merge`. Those of a tensor share a pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.tensor import Tensor
 from tensorcheck.measure.engine import Engine, Failure
 from tensorcheck.measure.plan import Job
-from tensorcheck.numerics.histogram import Histogram, histogram
+from tensorcheck.numerics.slices import Slices
 from tensorcheck.numerics.stats import Stats, measure
+from tensorcheck.numerics.tally import Distribution
 
 
 class Results(tuple[Any, ...]):
@@ -24,41 +25,37 @@ class Results(tuple[Any, ...]):
 class Measured(NamedTuple):
     stats: Stats = Stats()
     suspect: Box | None = None  # Holds every NaN and Inf.
-    histogram: Histogram | None = None
+    distribution: Distribution | None = None  # This and the next are added once all is merged.
+    slices: Slices | None = None
 
     def merge(self, other: "Measured") -> "Measured":
         suspect = self.suspect
         if other.suspect is not None:
             suspect = boxes.hull(suspect or other.suspect, other.suspect)
-        counts = other.histogram if self.histogram is None else self.histogram.merge(other.histogram or Histogram())
-        return Measured(self.stats.merge(other.stats), suspect, counts)
+        return Measured(self.stats.merge(other.stats), suspect)
 
 
 @dataclass(slots=True)
 class Measure:
     dtype: DType
     missing: Array | None
-    detail: bool = False
 
     def __call__(self, block: Array, box: Box) -> Measured:
         stats = measure(block, self.dtype, self.missing)
-        counts = histogram(block, self.dtype, self.missing) if self.detail else None
-        return Measured(stats, box if stats.nonfinite else None, counts)
+        return Measured(stats, box if stats.nonfinite else None)
 
 
-def survey(tensors: Sequence[Tensor], engine: Engine, *, detail: bool = False) -> list[Measured | Failure]:
+def survey(tensors: Sequence[Tensor], engine: Engine) -> list[Measured | Failure]:
     """Measures tensors as they are stored, in one pass."""
-    jobs = [Job(tensor.source, Measure(tensor.dtype, tensor.missing, detail), tensor.nbytes) for tensor in tensors]
-    nothing = Measured(histogram=Histogram() if detail else None)
+    jobs = [Job(tensor.source, Measure(tensor.dtype, tensor.missing), tensor.nbytes) for tensor in tensors]
     results = zip(tensors, engine.fold(jobs, "Scanning"), strict=True)
-    return [_with_gaps(result or nothing, tensor) for tensor, result in results]
+    return [
+        result if type(result) is Failure else with_gaps(result or Measured(), tensor) for tensor, result in results
+    ]
 
 
-def _with_gaps(result: Measured | Failure, tensor: Tensor) -> Measured | Failure:
+def with_gaps(result: Measured, tensor: Tensor) -> Measured:
     """Adds the values that the format leaves out because they equal its fill value."""
-    if not (tensor.gaps and tensor.gaps.are_values) or isinstance(result, Failure):
+    if not (tensor.gaps and tensor.gaps.are_values):
         return result
-    fill, size = tensor.gaps.fill, tensor.gaps.size
-    stats = measure(fill, tensor.dtype, tensor.missing).repeated(size)
-    counts = Histogram(dict.fromkeys(histogram(fill, tensor.dtype, tensor.missing), size))
-    return result.merge(Measured(stats, None, None if result.histogram is None else counts))
+    return result.merge(Measured(measure(tensor.gaps.fill, tensor.dtype, tensor.missing).repeated(tensor.gaps.size)))

@@ -12,6 +12,7 @@ from tensorcheck.core.dtypes import Array
 Runs = list[tuple[int, int]]  # Sorted ranges of indices that do not touch.
 
 MOST_RUNS = 4096
+_FEW_LINES, _SHARE_OF_LINES = 32, 4  # Values are confined to at most so many indices of an axis, and one in so many.
 
 
 class Location(NamedTuple):
@@ -48,29 +49,28 @@ class Pattern:
     def __init__(self, shape: Shape, total: int) -> None:
         self.shape, self.total = shape, total
         self.first: Shape | None = None
-        self.runs: list[Runs] | None = [[] for _ in shape]  # None, once the values are known to be scattered.
+        self.runs: dict[int, Runs] = {axis: [] for axis in range(len(shape))}
+        self._is_sparse = False  # From then on, only the axes that still confine the values are followed.
 
     def needs(self, box: Box) -> bool:
-        return self.runs is not None or self.first is None or boxes.origin(box) < self.first
+        return bool(self.runs) or self.first is None or boxes.origin(box) < self.first
 
     def add(self, marked: Array, box: Box) -> None:
         if not marked.any():
             return
         first = index_in(box, marked.argmax())
         self.first = min(first, self.first or first)
-        if self.runs is None:
-            return
-        for axis, side in enumerate(box):
+        for axis, runs in self.runs.items():
             hit = marked.any(axis=tuple(other for other in range(marked.ndim) if other != axis))
-            edges = np.flatnonzero(np.diff(hit, prepend=False, append=False)) + side.start
-            self.runs[axis] = _joined(
-                self.runs[axis] + list(map(tuple, edges[: 4 * MOST_RUNS].reshape(-1, 2).tolist()))
-            )
-        if self._spanned() > max(8 * self.total, 1 << 20) or any(len(runs) > MOST_RUNS for runs in self.runs):
-            self.runs = None
+            edges = np.flatnonzero(np.diff(hit, prepend=False, append=False)) + box[axis].start
+            self.runs[axis] = _joined(runs + list(map(tuple, edges[: 4 * MOST_RUNS].reshape(-1, 2).tolist())))
+        self._is_sparse |= self._spanned() > max(8 * self.total, 1 << 20)
+        self._is_sparse |= any(len(runs) > MOST_RUNS for runs in self.runs.values())
+        if self._is_sparse:
+            self.runs = {axis: runs for axis, runs in self.runs.items() if _length(runs) <= _FEW_LINES}
 
     def _spanned(self) -> int:
-        return math.prod(map(_length, self.runs or []))
+        return math.prod(map(_length, self.runs.values()))
 
     def location(self) -> Location:
         assert self.first is not None
@@ -79,19 +79,28 @@ class Pattern:
         return Location(self.first, f"{self._describe()}, first at {words.index(self.first)}")
 
     def _describe(self) -> str:
-        if self.runs is None:
-            return "scattered"
-        partial = [axis for axis, runs in enumerate(self.runs) if _length(runs) < self.shape[axis]]
-        if self._spanned() == self.total:
-            if len(self.shape) == 2 and len(partial) == 1:
-                return f"in all of {_lines(('row', 'column')[partial[0]], self.runs[partial[0]])}"
-            if all(len(runs) <= 4 for runs in self.runs):
-                return f"in all of [{', '.join(map(_slice, self.runs, self.shape))}]"
-            if len(partial) == 1 and len(self.shape) > 2:
-                return f"in all of axis {partial[0]}'s {_lines('position', self.runs[partial[0]])}"
-        if len(self.shape) > 1 and 0 in partial and len(self.runs[0]) <= 3:
-            return f"within {_lines('row', self.runs[0])}"
-        return "scattered"
+        runs, shape = self.runs, self.shape
+        partial = [axis for axis, own in runs.items() if _length(own) < shape[axis]]
+        if not self._is_sparse and self._spanned() == self.total:
+            if len(shape) == 2 and len(partial) == 1:
+                return f"in all of {self._lines(partial[0])}"
+            if all(len(own) <= 4 for own in runs.values()):
+                return f"in all of [{', '.join(map(_slice, runs.values(), shape))}]"
+            if len(partial) == 1 and len(shape) > 2:
+                return f"in all of {self._lines(partial[0])}"
+        confining = [self._lines(axis) for axis in partial if self._confines(axis)]
+        return f"within {words.listing(confining)}" if confining and len(shape) > 1 else "scattered"
+
+    def _confines(self, axis: int) -> bool:
+        """A few stray values lie in few lines by chance."""
+        runs, length = self.runs[axis], _length(self.runs[axis])
+        is_few = length <= min(_FEW_LINES, max(self.shape[axis] // _SHARE_OF_LINES, 1)) and 2 * length <= self.total
+        return is_few or (len(runs) <= 3 and 2 * len(runs) <= self.total and 2 * length <= self.shape[axis])
+
+    def _lines(self, axis: int) -> str:
+        if len(self.shape) == 2:
+            return _lines(("row", "column")[axis], self.runs[axis])
+        return f"axis {axis}'s {_lines('position', self.runs[axis])}"
 
 
 def _joined(runs: Runs) -> Runs:

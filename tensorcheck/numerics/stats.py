@@ -135,11 +135,15 @@ def measure(block: Array, dtype: DType, missing: Array | None = None) -> Stats:
 
 
 def _subnormals(values: Array, dtype: DType) -> int:
+    return int(np.count_nonzero(is_subnormal(values, dtype)))
+
+
+def is_subnormal(values: Array, dtype: DType) -> Array:
     """A complex value is subnormal if either part is."""
     smallest_normal = dtype.smallest_normal or np.finfo(values.dtype).smallest_normal
     parts = (values.real, values.imag) if dtype.kind == "complex" else (values,)
     found = [(np.abs(part) < smallest_normal) & (part != 0) for part in parts]
-    return int(np.count_nonzero(found[0] | found[-1]))
+    return np.asarray(found[0] | found[-1])
 
 
 @np.errstate(all="ignore")

@@ -59,6 +59,25 @@ def moments(values: Array) -> tuple[float, float, float, float]:
     return pivot, rest + mean, float(np.square(wide, out=wide).sum()), squares
 
 
+@np.errstate(all="ignore")
+def slices(values: Array, table: Array, width: int, axis: int, layout: Layout) -> None:
+    """For float32 or float64 in rows of `width`. Each row (axis 0) or column (axis 1) gets a column of the table:
+    its low, high, mean and std, and how many values are finite, NaN, +Inf and -Inf."""
+    lines = np.moveaxis(values.reshape(-1, width), axis, 0).astype(np.float64)
+    finite = np.isfinite(lines)
+    count = np.maximum(finite.sum(1), 1)
+    mean = lines.sum(1, where=finite) / count
+    table[0], table[1] = lines.min(1, where=finite, initial=np.inf), lines.max(1, where=finite, initial=-np.inf)
+    table[2], table[3] = mean, np.sqrt(np.square(lines - mean[:, None]).sum(1, where=finite) / count)
+    table[4:] = [marked.sum(1) for marked in (finite, np.isnan(lines), lines == np.inf, lines == -np.inf)]
+
+
+def tally(values: Array, counts: Array, width: int) -> None:
+    """Adds to uint32 counts: of each bit pattern of 1 or 2 bytes, or of the leading 16 bits of values of 4."""
+    patterns = values.reshape(-1).view(f"u{width}")
+    counts += np.bincount(patterns >> 16 if width == 4 else patterns, minlength=counts.size).astype(np.uint32)
+
+
 def peak(address: int, size: int, width: int) -> int:
     """The largest magnitude, as a bit pattern, of the floats of 2, 4 or 8 bytes in that memory. Null holds none."""
     if not address or not size:

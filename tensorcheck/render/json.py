@@ -8,6 +8,8 @@ from decimal import Decimal
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from tensorcheck.core.inventory import Fate
 from tensorcheck.core.report import Finding, Report
 from tensorcheck.render.page import ViewOptions
@@ -64,6 +66,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return value.tolist()
     if isinstance(value, Decimal):
         return f"{value:e}"
     return str(value) if isinstance(value, str) else value  # A Url must not take its password along.

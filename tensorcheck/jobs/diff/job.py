@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorcheck.checks.differences import Compared, Labelled, Unpaired
-from tensorcheck.checks.policy import Policy, PolicyRule
+from tensorcheck.checks.policy import DiffPolicy, Policy, Tolerances
 from tensorcheck.checks.table import conclude, judge
 from tensorcheck.core import globs, locations, words
 from tensorcheck.core.inventory import Fate, Item, failed, having
@@ -32,54 +32,57 @@ _ORDERS: dict[str, Callable[[Compared, Difference], Any]] = {
     "name": lambda pair, found: pair.name,
     "file": lambda pair, found: not pair.differs,  # So that the first is where two dumps part.
 }
-SORT_KEYS = tuple(_ORDERS)
 
 
-class Settings(NamedTuple):
-    rtol: float | None = None
-    atol: float | None = None
-    max_rel_l2: float | None = None
-    prefixes: Sequence[str] = ()
-    renames: Sequence[Rename] = ()
-    common: bool = False
-    allow: Sequence[PolicyRule] = ()
-    order: str | None = None
+def _covers(patterns: Sequence[str], name: str, a: Selected, b: Selected) -> bool:
+    names = (name, a.tensor.name, *a.tensor.aliases, b.tensor.name, *b.tensor.aliases)
+    return any(globs.matches_any(each, patterns) for each in names)
 
-    def tolerance(self, a: Selected, b: Selected) -> Tolerance:
-        is_structure = a.tensor.role == "index" and not a.tensor.dtype.inexact  # No index is nearly another.
-        if not is_structure and (self.rtol is not None or self.atol is not None):
-            return Tolerance(self.rtol or 0, self.atol or 0)
-        if not is_structure and self.max_rel_l2 is not None:
-            return Tolerance(atol=math.inf)
-        return Tolerance.default(a.tensor.dtype, b.tensor.dtype)
 
-    def allowed(self, name: str, a: Selected, b: Selected) -> frozenset[str]:
-        """The kinds of NaN and Inf that are no surprise where both sides have them."""
-        both_have_gaps = all(each.tensor.nan_is_fill or each.tensor.missing is not None for each in (a, b))
-        kinds = {"nan"} if both_have_gaps and (a.tensor.nan_is_fill or b.tensor.nan_is_fill) else set()
-        for rule in self.allow:
-            if rule.covers(a.tensor) or rule.covers(b.tensor) or globs.matches_any(name, rule.tensors):
-                kinds.update(rule.allow)
-        return frozenset(kinds)
+def _tolerances(policy: DiffPolicy, name: str, a: Selected, b: Selected) -> Tolerances:
+    """The last rule that covers the tensor has the word."""
+    own = (rule.tolerances for rule in reversed(policy.rules) if _covers(rule.tensors, name, a, b))
+    return next(own, Tolerances(policy.rtol, policy.atol, policy.max_rel_l2))
+
+
+def _tolerance(given: Tolerances, a: Selected, b: Selected) -> Tolerance:
+    is_structure = a.tensor.role == "index" and not a.tensor.dtype.inexact  # No index is nearly another.
+    if not is_structure and (given.rtol is not None or given.atol is not None):
+        return Tolerance(given.rtol or 0, given.atol or 0)
+    if not is_structure and given.max_rel_l2 is not None:
+        return Tolerance(atol=math.inf)
+    return Tolerance.default(a.tensor.dtype, b.tensor.dtype)
+
+
+def _allowed(policy: DiffPolicy, name: str, a: Selected, b: Selected) -> frozenset[str]:
+    """The kinds of NaN and Inf that are no surprise where both sides have them."""
+    both_have_gaps = all(each.tensor.nan_is_fill or each.tensor.missing is not None for each in (a, b))
+    kinds = {"nan"} if both_have_gaps and (a.tensor.nan_is_fill or b.tensor.nan_is_fill) else set()
+    for rule in policy.allow:
+        if _covers(rule.tensors, name, a, b):
+            kinds.update(rule.allow)
+    return frozenset(kinds)
 
 
 def open_side(path: str, selection: Selection, engine: Engine) -> Side:
     return Side(locations.location(path), open_paths([path], selection, engine))
 
 
-def diff_paths(a: str, b: str, selection: Selection, settings: Settings, engine: Engine) -> Report[Diff]:
+def diff_paths(a: str, b: str, policy: DiffPolicy, engine: Engine) -> Report[Diff]:
     with open_handles():
-        return diff_sides(open_side(a, selection, engine), open_side(b, selection, engine), settings, engine)
+        left, right = (open_side(path, policy.selection, engine) for path in (a, b))
+        return diff_sides(left, right, policy, engine)
 
 
-def diff_sides(a: Side, b: Side, settings: Settings, engine: Engine) -> Report[Diff]:
-    left, right, inventory, notes = by_name(a, b, settings.prefixes, settings.renames)
+def diff_sides(a: Side, b: Side, policy: DiffPolicy, engine: Engine) -> Report[Diff]:
+    renames = [Rename.of(pattern, text) for pattern, text in policy.renames]
+    left, right, inventory, notes = by_name(a, b, policy.prefixes, renames)
     notes += [*ties.fill_in(right, left, b.label), *ties.fill_in(left, right, a.label)]
     pairs = {name: (left[name], right[name]) for name in left if name in right}
     unpaired = [Unpaired(name, each, False, b.label) for name, each in left.items() if name not in right]
     unpaired += [Unpaired(name, each, True, a.label) for name, each in right.items() if name not in left]
-    inventory += [_fate_of(each, settings) for each in unpaired]
-    lone = [] if settings.common else unpaired
+    inventory += [_fate_of(each, policy) for each in unpaired]
+    lone = [] if policy.common else unpaired
     schemes = _quantizations(left), _quantizations(right)
     if schemes[0] != schemes[1] or not schemes[0]:  # Then the scales of activations have no counterpart.
         lone = [each for each in lone if each.each.tensor.role != "encoding"]
@@ -91,14 +94,15 @@ def diff_sides(a: Side, b: Side, settings: Settings, engine: Engine) -> Report[D
     if passed_over := sorted({each.name for each in unpaired} - {each.name for each in lone}):
         notes.append(f"On one side only, and not compared: {words.listing(passed_over)}")
 
-    results, compared = _compare(pairs, settings, engine), []
+    results, compared = _compare(pairs, policy, engine), []
     for name, (first, second) in pairs.items():
         if isinstance(found := results.get(name), Failure):
             inventory.append(failed(first.file.path, name, f"here or in {second.file.path}: {found.message}"))
         else:
             inventory.append(Item(Fate.CHECKED, first.file.path, name))
-            compared.append(Compared(name, first, second, b.label, found, settings.max_rel_l2))
-    order = _ORDERS[settings.order] if settings.order else _worst_first
+            limit = _tolerances(policy, name, first, second).max_rel_l2
+            compared.append(Compared(name, first, second, b.label, found, limit))
+    order = _ORDERS[policy.order] if policy.order else _worst_first
     compared.sort(key=lambda pair: order(pair, pair.found or Difference()))
     if labels := sorted(schemes[0] | schemes[1]):
         notes.append(f"Quantized tensors are compared by their values: {words.listing(labels)}")
@@ -109,35 +113,35 @@ def diff_sides(a: Side, b: Side, settings: Settings, engine: Engine) -> Report[D
 
     entries = [entry_of(pair, pair.found) for pair in compared if pair.found]
     different = sum(pair.differs for pair in compared if pair.found)
-    body = Diff(
-        a.label, b.label, DiffTotals(len(entries), sum(entry.elements for entry in entries), different), entries
-    )
-    findings = a.inputs.findings + b.inputs.findings + judge([*lone, *compared, *_labelled(compared)], Policy())
-    return conclude(
-        "diff", body, inventory, findings, a.inputs.notes + b.inputs.notes + notes + prefix_advice(unpaired), Policy()
-    )
+    totals = DiffTotals(len(entries), sum(entry.elements for entry in entries), different)
+    body = Diff(a.label, b.label, totals, entries, policy.source)
+    unused = [rule for rule in policy.rules if not any(_covers(rule.tensors, name, *pairs[name]) for name in pairs)]
+    judging = Policy(strict=policy.strict, source=policy.source)
+    findings = a.inputs.findings + b.inputs.findings + judge([*lone, *compared, *_labelled(compared), *unused], judging)
+    notes = a.inputs.notes + b.inputs.notes + notes + prefix_advice(unpaired)
+    return conclude("diff", body, inventory, findings, notes, judging)
 
 
 def _quantizations(side: Mapping[str, Selected]) -> set[str]:
     return {each.tensor.encoded.label for each in side.values() if each.tensor.encoded and each.tensor.is_quantized}
 
 
-def _fate_of(lone: Unpaired, settings: Settings) -> Item:
+def _fate_of(lone: Unpaired, policy: DiffPolicy) -> Item:
     """Codes that are not understood have another name than their values, so --common would hide them."""
-    if settings.common and lone.each.tensor.is_opaque:
+    if policy.common and lone.each.tensor.is_opaque:
         return Item(Fate.NOT_READ, lone.each.file.path, lone.name, f"it is {lone.each.tensor.encoding}")
     return Item(Fate.LEFT_OUT, lone.each.file.path, lone.name, "it has no counterpart")
 
 
 def _compare(
-    pairs: Mapping[str, tuple[Selected, Selected]], settings: Settings, engine: Engine
+    pairs: Mapping[str, tuple[Selected, Selected]], policy: DiffPolicy, engine: Engine
 ) -> dict[str, Difference | Failure]:
     """For the pairs whose shapes are equal."""
     jobs = {}
     for name, (a, b) in pairs.items():
         if a.tensor.shape == b.tensor.shape:
             types, missing = (a.tensor.dtype, b.tensor.dtype), (a.tensor.missing, b.tensor.missing)
-            terms = settings.tolerance(a, b), settings.allowed(name, a, b)
+            terms = _tolerance(_tolerances(policy, name, a, b), a, b), _allowed(policy, name, a, b)
             work = partial(difference, types, *terms)
             if any(fill is not None for fill in missing):
                 work = partial(difference_around_gaps, types, missing, *terms)

@@ -55,6 +55,7 @@ class Diff(NamedTuple):
     b: str
     totals: DiffTotals
     tensors: Sequence[DiffEntry]
+    config: str | None = None
 
 
 def entry_of(pair: Compared, found: Difference) -> DiffEntry:

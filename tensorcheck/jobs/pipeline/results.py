@@ -32,6 +32,19 @@ class ValuesClipped(NamedTuple):
     clipped: int
 
 
+class RepairedTensor(NamedTuple):
+    file: str
+    name: str
+    elements: int
+    replaced: int
+
+
+class ValuesReplaced(NamedTuple):
+    step: str
+    tensors: Sequence[RepairedTensor]
+    replaced: int
+
+
 class ScaledTensor(NamedTuple):
     file: str
     name: str
@@ -96,7 +109,7 @@ class Previewed(NamedTuple):
     targets: Sequence[Trial]
 
 
-StepResult = Titled | Printed | ValuesClipped | NormsClipped | TypesCast | Previewed
+StepResult = Titled | Printed | ValuesClipped | ValuesReplaced | NormsClipped | TypesCast | Previewed
 
 
 class Pipelined(NamedTuple):

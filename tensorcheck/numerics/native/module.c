@@ -8,6 +8,8 @@
 #include "convert.h"
 #include "compare.h"
 #include "peak.h"
+#include "slices.h"
+#include "tally.h"
 
 COMPILE(scan, (const char *x, size_t n, const Layout *layout, Scan *out), (x, n, layout, out))
 COMPILE(widen, (const void *x, f32 *out, size_t n, const Layout *layout), (x, out, n, layout))
@@ -17,6 +19,9 @@ COMPILE(scale, (const f32 *x, f32 *out, size_t n, double factor), (x, out, n, fa
 COMPILE(compare, (const f32 *a, const f32 *b, size_t n, const Tolerance *t, Comparison *out), (a, b, n, t, out))
 COMPILE(dequantize, (const u8 *codes, f32 *out, const Quantization *q), (codes, out, q))
 COMPILE(peak, (const void *x, size_t bytes, int width, uint64_t *out), (x, bytes, width, out))
+COMPILE(slices, (const char *x, size_t rows, size_t width, int axis, const Layout *layout, f64 *table),
+        (x, rows, width, axis, layout, table))
+COMPILE(tally, (const void *x, size_t n, int width, u32 *counts), (x, n, width, counts))
 COMPILE(unshuffle, (const u8 *x, u8 *out, size_t n, int size), (x, out, n, size))
 
 /* On a small block, handing the GIL over would cost more than the work. */
@@ -115,6 +120,27 @@ static PyObject *py_compare(PyObject *self, PyObject *args) {
     return Py_BuildValue("LLLLd", c.over, c.first_over, c.most_absolute, c.most_relative, c.squares);
 }
 
+static PyObject *py_slices(PyObject *self, PyObject *args) {
+    Py_buffer x, table;
+    Py_ssize_t width;
+    int axis;
+    Layout layout;
+    if (!PyArg_ParseTuple(args, "y*w*ni" LAYOUT_FORMAT, &x, &table, &width, &axis, LAYOUT_FIELDS(layout))) return NULL;
+    Py_ssize_t rows = width > 0 && (layout.bits == 32 || layout.bits == 64) ? x.len / item_size(&layout) / width : 0;
+    int fits = rows > 0 && table.len == (axis ? width : rows) * FIGURES * 8;
+    if (fits) RUN(slices, x.len, (x.buf, rows, width, axis, &layout, table.buf));
+    return release(&x, &table, fits) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_tally(PyObject *self, PyObject *args) {
+    Py_buffer x, counts;
+    int width;
+    if (!PyArg_ParseTuple(args, "y*w*i", &x, &counts, &width)) return NULL;
+    int fits = (width == 1 || width == 2 || width == 4) && counts.len == 4 * (width == 1 ? 256 : PATTERNS);
+    if (fits) RUN(tally, x.len, (x.buf, x.len / width, width, counts.buf));
+    return release(&x, &counts, fits) ? Py_NewRef(Py_None) : NULL;
+}
+
 /* It takes an address, since a buffer of a framework's tensor costs more to make than to read. */
 static PyObject *py_peak(PyObject *self, PyObject *args) {
     unsigned long long address;
@@ -137,7 +163,7 @@ static PyObject *py_instruction_set(PyObject *self, PyObject *args) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     METHOD(scan), METHOD(widen), METHOD(narrow), METHOD(scale), METHOD(unshuffle), METHOD(compare),
-    METHOD(dequantize), METHOD(peak), METHOD(instruction_set), {NULL},
+    METHOD(dequantize), METHOD(peak), METHOD(slices), METHOD(tally), METHOD(instruction_set), {NULL},
 };
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 

@@ -25,7 +25,14 @@ def summary(report: Report[Diff]) -> str:
     if parts or not totals.tensors:
         return ", ".join(parts)
     moved = any(entry.max_absolute for entry in report.body.tensors)
-    return "equal within the tolerance" if moved else "all values are equal"
+    verdict = "equal within the tolerance" if moved else "all values are equal"
+    if rules["nonfinite"]:
+        return (
+            f"the same NaN or Inf on both sides in {words.count(rules['nonfinite'], 'tensor')}, and otherwise {verdict}"
+        )
+    if report.failures:
+        return f"{words.count(len(report.failures), 'other check')} failed, though the values pass"
+    return verdict
 
 
 def coverage(report: Report[Diff]) -> Page:
@@ -35,6 +42,7 @@ def coverage(report: Report[Diff]) -> Page:
     return [
         dim(f"Compared {counts}{f' ({words.listing(types)})' if types else ''}"),
         dim(f"A is {body.a}, B is {body.b}"),
+        *([dim(f"Policy: {body.config}")] if body.config else []),
     ]
 
 

@@ -16,6 +16,9 @@ def draw(title: str, entry: TensorEntry) -> Page:
     counts = dict(entry.histogram or ())
     facts = f"{entry.dtype}, {words.shape(entry.shape)}, {words.count(entry.zeros, 'zero')}"
     page: Page = [line(Span(title, "bold"), f"  {facts}, {entry.subnormal:,} subnormal")]
+    if counts and entry.quantiles:
+        figures = [f"{100 * float(share):g}% {words.number(value)}" for share, value in entry.quantiles.items()]
+        page.append(line(f"Quantiles: {', '.join(figures)}"))
     if not counts:
         return page
     step = -(-(max(counts) - min(counts) + 1) // _MOST_ROWS)

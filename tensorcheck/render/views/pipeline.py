@@ -15,18 +15,20 @@ from tensorcheck.jobs.pipeline.results import (
     Pipelined,
     Previewed,
     Printed,
+    RepairedTensor,
     ScaledTensor,
     Titled,
     Trial,
     TriedTensor,
     TypesCast,
     ValuesClipped,
+    ValuesReplaced,
 )
 from tensorcheck.render.page import BLANK, Column, Page, Span, Table, ViewOptions, dim, line, row
 from tensorcheck.render.views import first, more, scan, tensors
 from tensorcheck.render.views.tensors import count_cell
 
-Row = TypeVar("Row", ClampedTensor, ScaledTensor, CastTensor, TriedTensor)
+Row = TypeVar("Row", ClampedTensor, RepairedTensor, ScaledTensor, CastTensor, TriedTensor)
 Cells = dict[str, str | Span]  # By their columns' titles.
 
 
@@ -67,6 +69,8 @@ def details(report: Report[Pipelined], options: ViewOptions) -> Page:
                 facts, table = "", glimpses + more(step.tensors, "tensor", options)
             case ValuesClipped():
                 facts, table = _clip_values(step, options)
+            case ValuesReplaced():
+                facts, table = _replace(step, options)
             case NormsClipped():
                 facts, table = _clip_norm(step, options)
             case TypesCast():
@@ -108,6 +112,16 @@ def _clip_values(step: ValuesClipped, options: ViewOptions) -> tuple[str, Page]:
     changed = sorted((entry for entry in step.tensors if entry.clipped), key=lambda entry: -entry.clipped)
     facts = f"{words.count(step.clipped, 'value')} clipped, in {_some_of(changed, step.tensors)}"
     return facts, _table(changed, options, cells)
+
+
+def _replace(step: ValuesReplaced, options: ViewOptions) -> tuple[str, Page]:
+    def cells(entry: RepairedTensor) -> Cells:
+        return {"replaced": f"{entry.replaced:,}", "share": words.percent(entry.replaced, entry.elements)}
+
+    changed = sorted((entry for entry in step.tensors if entry.replaced), key=lambda entry: -entry.replaced)
+    return f"{words.count(step.replaced, 'value')} in {_some_of(changed, step.tensors)}", _table(
+        changed, options, cells
+    )
 
 
 def _clip_norm(step: NormsClipped, options: ViewOptions) -> tuple[str, Page]:

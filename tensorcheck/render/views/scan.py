@@ -7,7 +7,7 @@ from tensorcheck.core.entries import FileEntry, Totals
 from tensorcheck.core.report import Report
 from tensorcheck.jobs.scan import Scan
 from tensorcheck.render.page import BLANK, Line, Page, ViewOptions, dim
-from tensorcheck.render.views import histogram, tensors
+from tensorcheck.render.views import histogram, slices, tensors
 
 
 def summary(report: Report[Scan]) -> str:
@@ -16,6 +16,10 @@ def summary(report: Report[Scan]) -> str:
     parts = [f"NaN or Inf in {len(bad):,} of {words.count(totals.tensors, 'tensor')}"] if bad else []
     if others := len(failures) - len(bad):
         parts.append(f"{words.count(others, 'other check' if bad else 'check')} failed")
+    if accepted := report.body.accepted:
+        parts = [*(parts or ["nothing new"]), f"{words.count(len(accepted), 'known finding')} accepted"]
+    if not (parts or totals.tensors or report.errors):
+        return "nothing to check among these files"
     if parts or not totals.tensors:
         return "; ".join(parts)
     verdict = "no NaN or Inf but those allowed" if totals.nonfinite else "no NaN or Inf"
@@ -32,7 +36,7 @@ def checked(totals: Totals, files: Sequence[FileEntry]) -> Line:
 
 
 def coverage(report: Report[Scan]) -> Page:
-    config, totals, files = report.body
+    config, totals, files, _ = report.body
     page: Page = []
     if totals.tensors:
         title = "Global norm of the finite values" if totals.nonfinite else "Global norm"
@@ -44,6 +48,9 @@ def details(report: Report[Scan], options: ViewOptions) -> Page:
     files = report.body.files
     rows = tensors.worst_first(files, report.findings, options)
     page = tensors.table(rows, files, options) + tensors.remarks(files)
+    for title, entry in rows:
+        if entry.by:
+            page += [BLANK, *slices.draw(title, entry, entry.by, options)]
     if rows and rows[0].entry.histogram is not None:
         for title, entry in rows:
             page += [BLANK, *histogram.draw(title, entry)]

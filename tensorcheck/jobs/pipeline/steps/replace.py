@@ -1,0 +1,44 @@
+"""The step that puts a number in the place of NaN or Inf."""
+
+import math
+from collections.abc import Collection, Sequence
+from functools import partial
+
+import numpy as np
+
+from tensorcheck.checks.policy import KINDS
+from tensorcheck.core import words
+from tensorcheck.core.boxes import Box
+from tensorcheck.core.dtypes import Array, DType
+from tensorcheck.core.errors import UsageError
+from tensorcheck.jobs.pipeline.flow import Flow, Keeps
+from tensorcheck.jobs.pipeline.results import RepairedTensor, ValuesReplaced
+from tensorcheck.jobs.pipeline.step import Changing, Context, HandOn, Outcome, Process
+from tensorcheck.measure.locate import mark_nonfinite
+from tensorcheck.numerics.cast import encode
+
+
+def _replace(dtype: DType, kinds: Collection[str], value: Array, block: Array, box: Box) -> tuple[Array, list[Array]]:
+    marked = mark_nonfinite(dtype, kinds, block)
+    return np.where(marked, value, block) if marked.any() else block, [marked]
+
+
+class Replace(Changing):
+    def __init__(self, kind: str, value: float) -> None:
+        if kind.lower() not in KINDS or not math.isfinite(value):
+            raise UsageError(f"expected nan, inf, +inf or -inf, and then a finite number, not '{kind} {value}'")
+        self.kinds, self.value = KINDS[kind.lower()], value
+        self.title = f"replace {kind.lower()} with {words.number(value, 9)}"
+
+    def run(self, flows: Sequence[Flow], context: Context) -> Process:
+        repaired = [self._changed(flow) for flow in self.chosen(flows, context)]
+        readings = yield HandOn([flow.measurement for flow in repaired], repaired)
+        rows = [RepairedTensor(flow.path, flow.name, flow.tensor.size, readings.marks(flow).total) for flow in repaired]
+        return Outcome(ValuesReplaced(self.title, rows, sum(row.replaced for row in rows)))
+
+    def _changed(self, flow: Flow) -> Flow:
+        value, beyond, _ = encode(np.array([self.value]), flow.dtype, saturate=False)
+        if beyond is not None:
+            raise UsageError(f"{flow.name} is {flow.dtype}, which cannot hold {words.number(self.value, 9)}")
+        keeps = Keeps.NOTHING if flow.tensor.stored.dtype.inexact else Keeps.CODES  # Packed integers hold no NaN.
+        return flow.changed(self, partial(_replace, flow.dtype, self.kinds, value.reshape(())), keeps=keeps)

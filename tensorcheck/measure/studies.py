@@ -1,0 +1,71 @@
+"""A survey that also takes each tensor's distribution, or its statistics along an axis, in the same pass."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorcheck.core import boxes
+from tensorcheck.core.boxes import Box
+from tensorcheck.core.dtypes import Array
+from tensorcheck.core.tensor import Tensor
+from tensorcheck.measure.engine import Engine, Failure
+from tensorcheck.measure.plan import Job
+from tensorcheck.measure.probes import Measure, Measured, Results, survey, with_gaps
+from tensorcheck.numerics.slices import BySlices, Pieces
+from tensorcheck.numerics.tally import Count, Tally
+
+
+class Depth(NamedTuple):
+    distribution: bool = False
+    axes: Mapping[Tensor, int] = {}  # Along which each is sliced.
+    counts_small: bool = False  # Whether each slice's zeros and subnormals are counted.
+
+
+@dataclass(slots=True)
+class _Probes:
+    measure: Measure
+    count: Count | None
+    by_slices: BySlices | None
+
+    @staticmethod
+    def of(tensor: Tensor, depth: Depth) -> "_Probes":
+        dtype, missing = tensor.dtype, tensor.missing
+        return _Probes(
+            Measure(dtype, missing),
+            Count(dtype, missing, tensor.size) if depth.distribution else None,
+            BySlices(dtype, missing, depth.axes[tensor], depth.counts_small) if tensor in depth.axes else None,
+        )
+
+    def __call__(self, block: Array, box: Box) -> Results:
+        tally = self.count(block, box) if self.count else _Nothing()
+        return Results((self.measure(block, box), tally, self.by_slices(block, box) if self.by_slices else Pieces()))
+
+    def finish(self, tensor: Tensor, results: Results | None) -> Measured:
+        measured, tally, pieces = results or (Measured(), Tally(), Pieces())
+        measured, distribution, slices = with_gaps(measured, tensor), None, None
+        gaps = tensor.gaps if tensor.gaps and tensor.gaps.are_values else None
+        corner = (1,) * len(tensor.shape)
+        if self.count:
+            if gaps:
+                tally = tally.merge(self.count(gaps.fill.reshape(1), ()).repeated(gaps.size))
+            distribution = tally.distribution(measured.stats.low, measured.stats.high)
+        if self.by_slices:
+            axis = self.by_slices.axis
+            slices = pieces.joined(axis, tensor.shape[axis])
+            if gaps:
+                fill = self.by_slices(gaps.fill.reshape(corner), boxes.whole(corner)).joined(axis, 1)
+                slices = slices.with_fill(fill, tensor.size // tensor.shape[axis])
+        return Measured(measured.stats, measured.suspect, distribution, slices)
+
+
+class _Nothing:
+    def merge(self, other: "_Nothing") -> "_Nothing":
+        return self
+
+
+def study(tensors: Sequence[Tensor], engine: Engine, depth: Depth) -> list[Measured | Failure]:
+    if not (depth.distribution or depth.axes):
+        return survey(tensors, engine)
+    probes = [_Probes.of(tensor, depth) for tensor in tensors]
+    jobs = [Job(tensor.source, each, tensor.nbytes) for tensor, each in zip(tensors, probes, strict=True)]
+    return engine.fold(jobs, "Scanning", lambda position, results: probes[position].finish(tensors[position], results))
