@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 os.environ["KERAS_BACKEND"] = "jax"
+os.environ["OMP_NUM_THREADS"] = "1"  # With two test processes, spinning threads make tiny ops crawl.
 
 
 @pytest.fixture

@@ -306,3 +306,71 @@ def test_the_command_line(cli):
             ("x=8x2", "pass"),
             ("x=9x2", "fail"),
         ]
+
+
+@pytest.mark.parametrize("lost", [0, 1, 64, 16_000])
+def test_a_lost_tail_of_small_gradients_shows_against_a_reference(lost):
+    def fused(x, targets):
+        kept = x.shape[1] - lost
+        return F.cross_entropy(torch.cat([x[:, :kept], x[:, kept:].detach()], 1).float(), targets).to(x.dtype)
+
+    inputs = [randn(4, 32_064, dtype=torch.bfloat16), torch.arange(4)]
+    result = tc.gradcheck(fused, inputs, reference=lambda x, targets: F.cross_entropy(x, targets))
+    assert result.verdict == ("fail" if lost else "pass")
+
+
+@pytest.mark.parametrize("size", [5, 40, 3000])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_loud_output_does_not_hide_a_quiet_one(size, factor):
+    x = np.random.default_rng(0).normal(size=size)
+    result = tc.gradcheck(lambda v: (1e8 * v, v**2), x, vjp=lambda g, v: 1e8 * g[0] + factor * g[1] * v)
+    assert result.verdict == ("pass" if factor == 2 else "fail")
+
+
+@pytest.mark.parametrize("asked", [0, 1])
+def test_each_input_is_tried_with_the_others_frozen(asked):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, w):
+            context.save_for_backward(x, w)
+            return x * w
+
+        @staticmethod
+        def backward(context, g):
+            x, w = context.saved_tensors
+            return g * w, g * x if context.needs_input_grad[asked] else None
+
+    result = tc.gradcheck(Product, [randn(3), randn(3)])
+    assert result.ok if asked else "when only w needs a gradient" in repr(result)
+
+
+def test_a_detached_parameter_is_named_and_a_passed_one_leaves_the_input_checked():
+    layer = nn.Linear(4, 2).double()
+    assert "weight" in str(tc.gradcheck(lambda x: F.linear(x, layer.weight.detach(), layer.bias), [randn(4)]))
+    assert tc.gradcheck(lambda x, w: layer(x + x.detach()), [randn(4), layer.weight]).verdict == "fail"
+
+
+def test_a_gradient_at_a_masked_logit_fails():
+    x = randn(6).index_fill(0, torch.tensor([2]), -torch.inf)
+    leaky = kernel(torch.exp, lambda g, x: torch.where(x.isinf(), g, g * x.exp()))
+    assert "though that input is infinite" in repr(tc.gradcheck(leaky, x))
+
+
+def test_an_output_keeps_the_gradient_that_it_has_in_the_reference():
+    result = tc.gradcheck(lambda x: (x.sin(), x.cos().detach()), randn(8), reference=lambda x: (x.sin(), x.cos()))
+    assert "out1 has no gradient" in repr(result)
+
+
+def test_a_reference_that_overflows_in_the_kernels_type_excuses_nothing():
+    def plain(x):
+        return x * x.pow(2).mean(-1, keepdim=True).rsqrt()
+
+    x = (300 * randn(8, 256)).half()
+    assert tc.gradcheck(lambda x: plain(x.float()).half(), x, reference=plain)
+    assert tc.gradcheck(lambda x: plain(x), x, reference=plain).verdict == "fail"
+
+
+def test_an_objectives_gradient_may_be_a_list_and_inference_mode_is_no_obstacle():
+    assert tc.gradcheck(lambda v: v[0] ** 2 + v[1] ** 3, np.array([1.0, 2]), grad=lambda v: [2 * v[0], 3 * v[1] ** 2])
+    with torch.inference_mode():
+        assert tc.gradcheck(torch.sin, randn(3))

@@ -89,6 +89,10 @@ class Framework:
     def holdings(self, function: Any, call: Call, inputs: Sequence[Array]) -> Holdings:
         return Holdings({}, {})
 
+    def is_chosen(self, tensor: Any) -> bool:
+        """Whether the user has marked it as one to differentiate."""
+        return False
+
     def restore(self) -> None:
         """Undoes what the calls did to the state of the modules that `holdings` met."""
 
@@ -97,6 +101,10 @@ class Framework:
 
     def reverse(self, call: Call, tensors: Sequence[Any]) -> Derivative:
         raise UsageError(NEEDS_VJP)
+
+    def reverse_alone(self, call: Call, tensors: Sequence[Any], position: int) -> Derivative | None:
+        """With all tensors but one frozen. None if a backward cannot tell."""
+        return None
 
     def forward(self, call: Call, tensors: Sequence[Any]) -> Derivative:
         raise UsageError(NEEDS_VJP)

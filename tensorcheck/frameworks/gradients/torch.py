@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -101,6 +101,12 @@ class Torch(Framework):
 
         return torch_graphs.holdings(function, run, modules)
 
+    def is_chosen(self, tensor: Any) -> bool:
+        return getattr(tensor, "requires_grad", False) and not isinstance(tensor, torch.nn.Parameter)
+
+    def precision(self, inputs: Sequence[Array]) -> AbstractContextManager[Any]:
+        return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
     def restore(self) -> None:
         while self._modules:
             self._modules.pop().restore_buffers()
@@ -131,6 +137,17 @@ class Torch(Framework):
                 return _gradients(outputs, edges, dict(enumerate(cotangents)), retain_graph=True)
 
         return Derivative(outputs, has_gradient, pull, lambda: torch_graphs.saved_by_users(outputs))
+
+    def reverse_alone(self, call: Call, tensors: Sequence[Any], position: int) -> Derivative:
+        others = [*tensors[:position], *tensors[position + 1 :]]
+        with _holding(others) as frozen, _without_gradients(frozen):
+            alone = self.reverse(lambda one: call([*frozen[:position], *one, *frozen[position:]]), [tensors[position]])
+
+        def pull(cotangents: Sequence[Any]) -> Sequence[Any]:
+            with _holding(others):
+                return alone.apply(cotangents)
+
+        return alone._replace(apply=pull)
 
     def forward(self, call: Call, tensors: Sequence[Any]) -> Derivative:
         def run(tangents: Sequence[Any]) -> list[Any]:
@@ -180,6 +197,18 @@ def _holding(tensors: Sequence[Any]) -> Iterator[list[Any]]:
     finally:
         for parameter, own, _ in held:
             parameter.data = own
+
+
+@contextmanager
+def _without_gradients(leaves: Sequence[Any]) -> Iterator[None]:
+    trained = [leaf for leaf in leaves if leaf.requires_grad]
+    try:
+        for leaf in trained:
+            leaf.requires_grad_(False)
+        yield
+    finally:
+        for leaf in trained:
+            leaf.requires_grad_()
 
 
 def _applying(kind: Any) -> Any:

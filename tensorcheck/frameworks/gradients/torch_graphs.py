@@ -41,16 +41,29 @@ class Modules:
             setattr(module, name, buffer)
 
 
+class Touched(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """The parameters that any op is given, whether or not a gradient comes back to them."""
+
+    def __init__(self) -> None:
+        self.parameters: dict[int, Any] = {}
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        self.parameters |= {id(each): each for each in arguments if isinstance(each, torch.nn.Parameter)}
+        return function(*arguments, **keywords or {})
+
+
 def holdings(function: Any, run: Callable[[], Leaves], modules: Modules) -> Holdings:
     for owner in (function, getattr(function, "__self__", None)):
         if isinstance(owner, torch.nn.Module):
             modules.trained[owner] = None
     first = run()
-    again = run() if first.used else first  # A leaf that the function makes is another one each time.
+    with Touched() as touched:
+        again = run()  # A leaf that the function makes is another one each time.
     variables = closed_over(function)
     parameters = {id(p): p for module in modules.trained for p in module.parameters()}
     found = parameters | {key: leaf for key, leaf in first.used.items() if key in again.used} | first.used_earlier
     unreached = {id(p): p for module in modules.inferring for p in module.parameters() if id(p) not in found}
+    unreached |= {key: parameter for key, parameter in touched.parameters.items() if key not in found}
     names = _names([*modules.trained, *modules.inferring], variables, found | unreached)
     trainable, left_out = {}, {}
     for key, tensor in (found | unreached).items():

@@ -110,16 +110,17 @@ def tensors_in(given: Mapping[str, Any]) -> list[Any]:
 
 
 def arguments_of(framework: Framework, inputs: Mapping[str, Any], settings: Mapping[str, Any]) -> Arguments:
-    """If some tensors require a gradient, all else is constant, as in PyTorch's checker."""
+    """If the user has made some tensors require a gradient, all else is constant, as in PyTorch's checker."""
     trees = {name: take_apart(value) for name, value in inputs.items()}
     values = [leaf.value for _, leaf in _leaves(trees)]
-    is_choosy = any(getattr(value, "requires_grad", False) for value in values)
+    is_choosy = any(map(framework.is_chosen, values))
     variables, left_out, copied = [], [], {}
     for name, leaf in _leaves(trees):
         value = leaf.value
         if _is_setting(value, values):
             continue
-        if is_choosy and not getattr(value, "requires_grad", False):
+        is_frozen_parameter = type(value).__name__ == "Parameter" and not getattr(value, "requires_grad", True)
+        if is_frozen_parameter or (is_choosy and not getattr(value, "requires_grad", False)):
             left_out += [LeftOut(name, "without requires_grad")] if _holds_floats(value) else []
         elif _holds_floats(value) or not hasattr(value, "dtype"):
             variables.append(_variable(framework, name, leaf))

@@ -56,6 +56,8 @@ def check_function(
 
 
 def _noting_signs(result: Check, inputs: list[Any]) -> Check:
+    if result.verdict == "pass" and inputs and not any(np.any(x) for x in inputs):
+        return result.noting("The inputs were all zero, where many wrong gradients are right. Try randn:")
     if result.verdict == "pass" and inputs and all(not np.iscomplexobj(x) and np.all(x >= 0) for x in inputs):
         return result.noting(
             "The inputs were all positive, so no branch for negative values ran. randn: has both signs"
@@ -166,6 +168,8 @@ def _judge(
         return result.failing(*fault)
     if isinstance(subject, Gradient):
         return result
+    if fault := contract.of_frozen_inputs():
+        return result.failing(*fault)
     return contract.of_inputs(result, lambda other: _examine(result.name, Problem(other), reference, options, False))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorcheck.core.dtypes import Array
+from tensorcheck.core.dtypes import FLOAT32, Array
 from tensorcheck.core.errors import TensorcheckError
 from tensorcheck.jobs.gradcheck import differences
 from tensorcheck.jobs.gradcheck.analytic import DENSE, Analytic
@@ -28,6 +28,7 @@ _PROBE_STEP = 1 / 16  # Of the input's scale, to see which outputs move.
 _SHORT_GLANCE, _LONG_GLANCE = 2.0**-19, 2.0**-14  # Of the input's scale.
 _GLANCE_BEND, _GLANCE_ROUNDINGS, _SMALL = 1e-2, 16, 1e-3
 _GLANCE_FLOAT32 = 5e-3  # The widest bar, as a share of the column or of its input's typical one.
+_ENOUGH_CAREFUL = 8  # After so many columns that needed it, the noise is taken for the function's own.
 _NAN_MOVE = 1e-300  # An output that turns NaN is followed, but ranks last.
 _DENSE_SIGMAS = 4  # The outputs' errors add up like noise.
 _KINK_SHARE_OF_ERROR, _KINK_SHARE_OF_SLOPE = 0.3, 0.1
@@ -93,6 +94,8 @@ class Judge:
         self.careful_columns = 0
         self._rounding = _GLANCE_ROUNDINGS * problem.epsilon * np.abs(problem.y)
         self._all_rows = np.append(np.arange(problem.y.size), DENSE)
+        self._owners = np.repeat(range(len(problem.outputs.parts)), [part.size for part in problem.outputs.parts])
+        self._noise: Array | float = 0  # The outputs', once it has proved more than rounding.
         self._largest_output = float(np.abs(problem.y).max())
 
     def line(self, position: int, outputs: Any = slice(None)) -> Line:
@@ -105,19 +108,37 @@ class Judge:
         size, spacing = abs(problem.x[position]), problem.spacing[position]
         return Line(at, problem.y[outputs], size, spacing, problem.output_epsilon, self._largest_output)
 
+    def _scales(self, slope: Array, outputs: Array, share: float) -> Array | float:
+        """For each entry, the largest in its own output: a loud output must not hide a quiet one's error.
+
+        `share` of it is the tolerance, which is never less than what rounding leaves of the loudest.
+        """
+        sizes = np.abs(slope)
+        if len(self.problem.outputs.parts) == 1:
+            return float(sizes.max(initial=0))
+        largest = np.zeros(len(self.problem.outputs.parts))
+        np.maximum.at(largest, self._owners[outputs], sizes)
+        return np.asarray(
+            np.maximum(largest, min(self.problem.negligible / share, 1) * largest.max())[self._owners[outputs]]
+        )
+
     def glance(self, position: int) -> Column | None:
         """A few calls settle most columns. None unless all is smooth and agrees closely."""
         analytic = self.analytic.column(position)
         if analytic is None or self.problem.is_narrow:
             return None
-        return (self._glance_at_float32 if self.problem.epsilon > _WIDE_EPSILON else self._glance)(position, analytic)
+        if self.problem.epsilon > _WIDE_EPSILON:
+            return self._glance_through_noise(position, analytic)
+        column = self._glance(position, analytic)
+        return column or (self._glance_through_noise(position, analytic) if np.any(self._noise) else None)
 
-    def _glance_at_float32(self, position: int, analytic: Array) -> Column | None:
-        """Agreement within the bar that rounding alone gives. Measuring the noise would seldom tighten it."""
+    def _glance_through_noise(self, position: int, analytic: Array) -> Column | None:
+        """In float32 arithmetic: agreement within the bar that rounding gives, or the noise of earlier columns."""
         line, everything = self.line(position), self._all_rows[:-1]
         typical = self.analytic.sizes[self.problem.inputs.owner(position)] / math.sqrt(everything.size)
-        for step in self._quick_steps(line):
-            estimate = differences.quick(line, step)
+        epsilon = max(self.problem.epsilon, FLOAT32.epsilon)
+        for step in dict.fromkeys(map(float, differences.quick_steps(line.x, line.spacing, epsilon))):
+            estimate = differences.quick(line, step, self._noise)
             if estimate.error.max() <= _GLANCE_FLOAT32 * max(np.abs(estimate.slope).max(), typical):
                 column = self._compare(position, everything, everything, analytic, estimate, estimate.error)
                 if not (column.is_wrong or column.on_kink):
@@ -138,6 +159,7 @@ class Judge:
         if not np.all(np.abs(rise + fall) <= _GLANCE_BEND * size * step + self._rounding):
             return None
         tolerance = np.full(slope.size + 1, self.slack * size + self.floor)
+        tolerance[:-1] = self.slack * self._scales(slope, self._all_rows[:-1], self.slack) + self.floor
         if is_small:
             tolerance[:-1] += self._rounding / step
             tolerance[-1] += _DENSE_SIGMAS * self._rounding.max() / step
@@ -169,7 +191,8 @@ class Judge:
             if np.isfinite(estimate.error).all() and estimate.kink.max() <= _SMOOTH_MARGIN * self.close * size:
                 # Outputs that all stand still may only be rounding a slope away.
                 at_rest = 0 if size or analytic.any() else line.rounding(line.y) / step
-                column = compare(estimate, np.where(estimate.slope == 0, at_rest, (self.close - self.slack) * size))
+                leeway = (self.close - self.slack) * self._scales(estimate.slope, outputs, self.close)
+                column = compare(estimate, np.where(estimate.slope == 0, at_rest, leeway))
                 if not column.is_wrong:
                     return column
                 if estimate.error.max() < _TIGHT * size:
@@ -182,6 +205,8 @@ class Judge:
         noise = differences.noise_of(line)
         estimate = differences.careful(line, noise)
         is_rough = noise.max() > _ROUGH_ROUNDINGS * line.rounding(line.y).max()
+        if is_rough and self.careful_columns >= _ENOUGH_CAREFUL and noise.size == self.problem.y.size:
+            self._noise = noise
         return decide(estimate, estimate.error, is_rough=is_rough and self.problem.epsilon > _WIDE_EPSILON)
 
     def _quick_steps(self, line: Line) -> list[float]:
@@ -201,7 +226,9 @@ class Judge:
         outputs = np.flatnonzero(moves)
         if not outputs.size:
             outputs = np.array([min(position, moves.size - 1)])
-        rows = np.argsort(-moves[outputs])[:_MOST_ROWS]
+        ranked = np.argsort(-moves[outputs])
+        loudest_of_each = np.unique(self._owners[outputs[ranked]], return_index=True)[1][:_MOST_ROWS]
+        rows = ranked[np.union1d(np.arange(min(_MOST_ROWS, ranked.size)), loudest_of_each)]
         return outputs, rows, np.array([self.analytic.entry(int(output), position) for output in outputs[rows]])
 
     def _compare(
@@ -210,7 +237,7 @@ class Judge:
         slope, weights = estimate.slope, self.analytic.cotangent[outputs]
         known = np.isfinite(error)
         size = np.abs(slope[known]).max(initial=0)
-        tolerance = error + self.slack * size + self.floor
+        tolerance = error + self.slack * self._scales(np.where(known, slope, 0), outputs, self.slack) + self.floor
         # An output that does not move, and is said not to, adds nothing to the dense sum.
         idle = slope == 0
         idle[rows] &= analytic == 0

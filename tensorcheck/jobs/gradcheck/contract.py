@@ -17,6 +17,7 @@ from tensorcheck.jobs.gradcheck.user_code import UserCodeError
 
 _LEAST_SHARE, _SHARE_EXPONENT = 1e-6, 0.6  # Of epsilon: what another order of the sums may change.
 _OF_INPUTS = (Arrangement.STRIDED, Arrangement.PADDED, Arrangement.TRANSPOSED)
+_MOST_TRIED_ALONE = 16
 _CONSTANT = 1.25
 _USE_STRIDES = "it takes {} for contiguous: use the strides, or call .contiguous() first"
 
@@ -34,7 +35,7 @@ class Contract:
 
     def fault(self) -> Fault | None:
         """Of those that would make a comparison with differences meaningless."""
-        return self._other_value() or self._tampering() or self._second_answer() or self._not_additive()
+        return self._other_value() or self._tampering() or self._second_answer() or self._not_additive() or self._leak()
 
     def _other_value(self) -> Fault | None:
         problem, outputs = self.problem, self.problem.linear.outputs
@@ -73,6 +74,37 @@ class Contract:
         halves = problem.apply(np.minimum(seed, 0)), problem.apply(np.maximum(seed, 0))
         found = self._difference(problem.target, halves[0] + halves[1], self.analytic.dense, np.abs(halves).max())
         return Fault(f"the jvp of a sum is not the sum of the jvps: {found}") if found else None
+
+    def _leak(self) -> Fault | None:
+        """No finite output can depend on a value that is infinite."""
+        if self.function.mode == "forward":
+            return None
+        noise = self.problem.negligible * np.abs(self.analytic.dense).max() + self.options.atol
+        for part in self.problem.inputs.floats:
+            if part.kept is not None and (gradient := self.analytic.answer[part.at]) is not None:
+                at_masks = np.where(np.isinf(part.whole), part.reals(gradient), 0)
+                if abs(at_masks[at := int(np.abs(at_masks).argmax())]) > noise:
+                    found = f"the gradient of {part.label(at)} is {words.number(at_masks[at], 6)}"
+                    return Fault(f"{found}, not 0, though that input is infinite", "the backward ignores the mask")
+        return None
+
+    def of_frozen_inputs(self) -> Fault | None:
+        problem, dense = self.problem, self.analytic.dense
+        if self.function.mode == "forward" or len(problem.inputs.parts) < 2:
+            return None
+        for part in problem.inputs.parts[:_MOST_TRIED_ALONE]:
+            try:
+                alone = self.function.gradient_alone(part.at, problem.outputs.seeds(self.analytic.seed))
+            except UserCodeError:  # It may take gradients itself.
+                continue
+            if alone is None:
+                return None
+            answer = dense.copy()
+            answer[part.span] = part.flatten(alone)
+            if found := self._gradient_difference(answer, dense):
+                cause = "it asks needs_input_grad about another input"
+                return Fault(f"when only {part.name} needs a gradient, {found}", cause)
+        return None
 
     def of_cotangents(self) -> Fault | None:
         problem, function = self.problem, self.function

@@ -80,9 +80,9 @@ def _extrapolate(fine: _Level, middle: _Level, coarse: _Level, noise: Any) -> Es
     return Estimate(slope, np.where(np.isfinite(error), error, np.inf), kink, np.broadcast_to(fine.step, slope.shape))
 
 
-def quick(line: Line, step: Any) -> Estimate:
-    """Six calls. Its error bar trusts the outputs to be good to their last bit."""
-    return _extrapolate(_level(line, step), _level(line, 2 * step), _level(line, 4 * step), 0)
+def quick(line: Line, step: Any, noise: Any = 0) -> Estimate:
+    """Six calls. Without a `noise`, its error bar trusts the outputs to be good to their last bit."""
+    return _extrapolate(_level(line, step), _level(line, 2 * step), _level(line, 4 * step), noise)
 
 
 def quick_steps(size: Any, spacing: Any, epsilon: float) -> list[Any]:

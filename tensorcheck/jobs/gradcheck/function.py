@@ -47,8 +47,9 @@ class Function(Subject):
         return [*self.arguments.left_out, *self._opaque]
 
     def holdings(self, function: Any) -> Holdings:
-        with _FUNCTION:
-            return self.framework.holdings(function, self.call, list(self.inputs.values()))
+        inputs = list(self.inputs.values())
+        with _FUNCTION, self.framework.precision(inputs):
+            return self.framework.holdings(function, self.call, inputs)
 
     def widened(self) -> Self:
         return self.with_arguments(self.arguments.widened())
@@ -108,6 +109,20 @@ class Function(Subject):
         outputs = self.framework.evaluate(self.call, arguments.tensors(inputs))
         passed = self._passed = arguments.built(arguments.tensors(inputs))
         return Derivative(outputs, [True] * len(outputs), lambda g: own_gradient(arguments, passed, g))
+
+    def gradient_alone(self, position: int, cotangents: Sequence[Array]) -> Array | None:
+        """Of one input, while the others are frozen. None if that can make no difference."""
+        inputs, framework = list(self.inputs.values()), self.framework
+        with _GRADIENT, framework.precision(inputs):
+            alone = (
+                None
+                if self.own_gradient
+                else framework.reverse_alone(self.call, self.arguments.tensors(inputs), position)
+            )
+            if alone is None:
+                return None
+            (found,) = alone.apply(list(map(framework.tensor, cotangents)))
+            return np.zeros_like(inputs[position]) if found is None else framework.array(found)
 
     def tampered_with(self, cotangents: Sequence[Array]) -> str | None:
         """What the backward writes into that is not its own."""

@@ -26,6 +26,8 @@ from tensorcheck.jobs.gradcheck.spaces import Space, power_of_two
 _SHAKES = 4
 _WIDE_EPSILONS, _LEAST_EPSILON = 8, 1e-9  # Long sums and fast approximations cost float32 a few bits.
 _SIGMAS, _WORST_MARGIN, _NORM_MARGIN = 8, 3, 3
+_GROSS_SIGMAS, _BLOCK = 32, 8
+_FLOAT32_INSIDE = 1e-5  # An error below this share may be all that float32 gives.
 _MOST_STRAYS, _ENOUGH_FOR_A_SHARE = 2 / 3, 32
 _CANCELLED = 1e-7  # A gradient that is so small a share of the largest is 0 on paper.
 _USEFUL = 0.25
@@ -87,7 +89,23 @@ class _Quantity(NamedTuple):
             return f"is off by more than the precision explains in {wrong:,} of {words.count(gap.size, 'element')}"
         if gap.size >= _ENOUGH_FOR_A_SHARE and strays > _MOST_STRAYS * gap.size:
             return f"is off in {strays:,} of {words.count(gap.size, 'element')}, though they are small"
+        if self._has_lost_block(gross := self._is_gross(gap)):
+            return f"is wholly wrong in a block of {words.count(int(gross.sum()), 'element')}, though they are small"
         return None
+
+    def _is_gross(self, gap: Array) -> Array:
+        """Where the reference is clearly not 0. Below float32's rounding of the largest, sums may cancel."""
+        size = np.abs(self.wanted)
+        is_clear = size > np.maximum(_GROSS_SIGMAS * self.sigma, _WIDE_EPSILONS * FLOAT32.epsilon * size.max())
+        return np.asarray(is_clear & (gap > size / 2))
+
+    def _has_lost_block(self, gross: Array) -> bool:
+        """Rounding loses small values here and there, but not many in a row, or one in every row."""
+        part = self.space.owner(int(self.positions[0]))
+        longest = np.diff(np.flatnonzero(np.concatenate([[True], ~gross, [True]]))).max() - 1
+        is_matrix = part.array.ndim > 1 and gross.size == part.array.size
+        rows = gross.reshape(-1, part.array.shape[-1] if is_matrix else gross.size)
+        return bool(longest >= _BLOCK or (len(rows) >= _BLOCK // 2 and rows.all(axis=0).any()))
 
     def worst(self) -> list[WrongEntry]:
         tolerance = _SIGMAS * self.sigma
@@ -137,6 +155,10 @@ def by_reference(
         if (differing := np.flatnonzero(np.isinf(own.whole) != np.isinf(theirs.whole))).size:
             values = [words.number(float(part.whole[differing[0]])) for part in (own, theirs)]
             return result.failing(f"{own.label(differing[0])} is {values[0]}, but {values[1]} in the reference")
+    if kernel.skipped and not wide.by_differences:
+        has_gradient = wide.problem.subject.linearize(wide.problem.inputs.arrays).has_gradient
+        if lost := [kernel.subject.output_names[at] for at in kernel.skipped if has_gradient[at]]:
+            return result.failing(f"{words.listing(lost)} has no gradient, but has one in the reference")
     quantities = list(_quantities(analytic, reference, wide, random))
     if unknown := [each for each in quantities if not np.isfinite(each.wanted + each.sigma).all()]:
         return result.inconclusive(f"{unknown[0].title} is not finite in the reference, at or beside these inputs")
@@ -150,7 +172,11 @@ def by_reference(
     for each in quantities:
         if fault := each.fault(options):
             when = "" if each.seed == _VALUE else f"with {each.seed}, "
-            return result.failing(f"{when}{each.title} {fault}")._replace(worst=each.worst())
+            is_slight = (
+                kernel.epsilon < FLOAT32.epsilon and each.gap.max() < _FLOAT32_INSIDE * np.abs(each.wanted).max()
+            )
+            cause = "one of the two, perhaps the reference, computes in float32 inside" if is_slight else None
+            return result.failing(f"{when}{each.title} {fault}", cause)._replace(worst=each.worst())
     if coarsest and coarsest.resolution > _USEFUL:
         advice = "Try other inputs, or a wider type"
         return result.inconclusive(f"rounding alone moves {coarsest.title} too far to tell an error. {advice}")
@@ -192,6 +218,8 @@ def _quantities(
         with suppress(TensorcheckError):  # It may work in float64 alone.
             if (low := _Reference(narrow, kernel, random)).problem.y.size == kernel.y.size:
                 rounded = low.answers(kernel.x, list(seeds.values()))
+    if not np.linalg.norm(rounded[0] - wanted[0]) <= _USEFUL * np.linalg.norm(wanted[0]):
+        rounded = wanted  # It overflows in the kernel's type, which excuses nothing.
     for at, seed in enumerate([_VALUE, *seeds]):
         space, positions = (kernel.target, wide.positions) if at else (kernel.outputs, np.arange(kernel.y.size))
         moves = np.nan_to_num([shake[at] - wanted[at] for shake in shakes], posinf=0, neginf=0)

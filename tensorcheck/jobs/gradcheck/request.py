@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,9 @@ class Request:
             return result
 
         def gradient(passed: Mapping[str, Any]) -> Any:
-            return binding.call(self.function, passed)[1] if self.grad is True else of_grad.call(self.grad, passed)
+            found = binding.call(self.function, passed)[1] if self.grad is True else of_grad.call(self.grad, passed)
+            is_listed = isinstance(found, list | tuple) and all(isinstance(item, Number) for item in found)
+            return np.array(found) if is_listed and getattr(passed[names[0]], "shape", ()) == (len(found),) else found
 
         inputs = [variable.values for variable in arguments.variables]
         with UserCode("the gradient"), arguments.framework.precision(inputs):

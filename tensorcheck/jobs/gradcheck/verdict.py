@@ -125,7 +125,8 @@ def _verdict(result: Check, analytic: Analytic, columns: Sequence[Column], searc
             doubts.append(f"a projection of {part.name} disagrees, but no element was found to. Try a smaller input")
     if doubts:
         return result.inconclusive(doubts[0])
-    notes = [f"At these inputs, no output depends on {words.listing(idle)}"] if idle else []
+    advice = "If a factor starts at zero, as LoRA's B does, give it other values"
+    notes = [f"At these inputs, no output depends on {words.listing(idle)}. {advice}"] if idle else []
     return result._replace(verdict="pass").noting(*notes)
 
 
