@@ -46,7 +46,7 @@ def make(path):
     values = values_for(np.dtype(dtype), size, "".join(rest))
     parts = {f"layers.{i}.weight": part for i, part in enumerate(values.reshape(tensors, -1, 1024))}
     if path.suffix == ".npy":
-        np.save(path, values.reshape(-1, 1024))
+        np.save(path, values.reshape((1024, -1, 1024) if "steps" in rest else (-1, 1024)))
     elif path.suffix == ".safetensors":
         save_file(parts, path, {"format": "pt"})
     elif path.suffix == ".pt":

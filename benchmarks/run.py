@@ -60,6 +60,18 @@ def quantized(folder, rounds):
         row(title, *cost(timing), ratio(timing, timings["bfloat16"]))
 
 
+def axes(folder, rounds):
+    heading("1 GiB of float32", "time", "memory", "over a plain scan")
+    matrix, steps = input_file(folder, "float32-1G.npy"), input_file(folder, "float32-1G-steps.npy")
+    for title, command in {
+        "`scan --by 0`, 262,144 rows": tensorcheck("scan", matrix, "--by", "0"),
+        "`scan --by 1`, 1,024 columns": tensorcheck("scan", matrix, "--by", "1"),
+        "`timeline --axis 0`, 1,024 steps": tensorcheck("timeline", steps, "--axis", "0"),
+    }.items():
+        ours, plain = race({"ours": command, "plain": tensorcheck("scan", command[2])}, rounds).values()
+        row(title, *cost(ours), ratio(ours, plain))
+
+
 def peers(folder, rounds):
     heading("1 GiB float32, 32 tensors", "time", "memory", "over our scan of safetensors")
     path, checkpoint = (input_file(folder, f"float32-1G-32.{extension}") for extension in ("safetensors", "pt"))
@@ -165,7 +177,8 @@ def scale(folder, rounds):
 
 
 SUITES = {
-    suite.__name__: suite for suite in [scan, types, quantized, peers, write, diff, gradcheck, modules, trace, scale]
+    suite.__name__: suite
+    for suite in [scan, types, quantized, axes, peers, write, diff, gradcheck, modules, trace, scale]
 }
 
 if __name__ == "__main__":

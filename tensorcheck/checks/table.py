@@ -9,7 +9,7 @@ from tensorcheck.checks.changes import BrokenNorm, BrokenRange, CastEffect, Clam
 from tensorcheck.checks.demands import Applied, Covered
 from tensorcheck.checks.differences import Compared, Labelled, Unpaired
 from tensorcheck.checks.policy import DiffRule, Policy
-from tensorcheck.checks.runs import Jump
+from tensorcheck.checks.runs import Grown, Lapsed, Recorded
 from tensorcheck.checks.traces import Overflowing, Traced
 from tensorcheck.checks.values import Examined, NonFinite, Strays
 from tensorcheck.core.entries import Totals
@@ -89,7 +89,10 @@ RULES = [
         "A CF attribute is broken, or units, dimensions or attributes differ",
         {Labelled: differences.labels},
     ),
-    Rule("jump", "A tensor has outgrown its earlier checkpoints", {Jump: runs.jump}),
+    Rule("jump", "A tensor has outgrown its earlier checkpoints", {Grown: runs.jump}),
+    Rule("growth", "A tensor grows on and on", {Grown: runs.growth}),
+    Rule("lapse", "A tensor or its values go away in a run, or it is absurd from the start", {Lapsed: runs.lapse}),
+    Rule("record", "A run's loss, gradient norm or loss scale turns bad", {Recorded: runs.record}),
     Rule("harm", "A program's NaN or Inf reaches its loss, state, checkpoint or output", {Traced: traces.harm}),
     Rule(
         "escape", "A program's NaN only leaves as a number or an array, or stays in a gradient", {Traced: traces.escape}

@@ -15,7 +15,7 @@ from tensorcheck.numerics.decode import NONFINITE_KINDS
 from tensorcheck.numerics.pattern import Location, Marks
 from tensorcheck.numerics.stats import Stats
 
-_LABELS = {"nan": "NaN", "+inf": "+Inf", "-inf": "-Inf"}
+LABELS = {"nan": "NaN", "+inf": "+Inf", "-inf": "-Inf"}
 
 Occasion = Literal["stored", "check", "after", "scale", "result"]
 _WORDINGS: dict[Occasion, str] = {
@@ -83,7 +83,7 @@ class Examined(NamedTuple):
 
 def counted(stats: Stats, kinds: Collection[str] = NONFINITE_KINDS) -> str:
     """As in "3 NaN and 1 +Inf"."""
-    return words.listing([f"{n:,} {_LABELS[kind]}" for kind, n in stats.by_kind.items() if n and kind in kinds])
+    return words.listing([f"{n:,} {LABELS[kind]}" for kind, n in stats.by_kind.items() if n and kind in kinds])
 
 
 def nonfinite(bad: NonFinite, policy: Policy) -> Iterator[Breach]:
@@ -141,6 +141,6 @@ def unwritten(seen: Examined, policy: Policy) -> Iterator[Breach]:
     gaps = stored.gaps
     message = f"{gaps.size:,} of {words.count(stored.size, 'value')} never written, first at {words.index(gaps.first)}"
     if (kind := seen.unwritten_as) and not policy.allow_fill and kind not in policy.allowed(seen.each):
-        yield error(seen.each, f"{message}. Readers will get {_LABELS[kind]} there")
+        yield error(seen.each, f"{message}. Readers will get {LABELS[kind]} there")
     else:
         yield warning(seen.each, message)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from typing import Any
 
 import click
 
@@ -19,8 +20,12 @@ from tensorcheck.render import plot
 
 
 @reporting
-@click.command("timeline", short_help="Find when and where a run went NaN, and which checkpoint is safe.")
+@click.command("timeline", short_help="Find when and where a run went wrong, and which checkpoint is safe.")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=options.PATH)
+@click.option("--axis", metavar="AXIS", help="Each index of this axis is a step: a number, or a dimension's name.")
+@click.option(
+    "--assert", "conditions", type=options.CONDITION, multiple=True, help="Fail unless it holds at every step."
+)
 @click.option("--plot", "picture", type=click.Path(dir_okay=False), help="Draw the norms into a .png, .svg or .pdf.")
 @options.allow
 @options.allow_fill
@@ -28,21 +33,24 @@ from tensorcheck.render import plot
 @options.engine
 def command(
     paths: tuple[str, ...],
+    axis: str | None,
+    conditions: tuple[Any, ...],
     picture: str | None,
     allow: tuple[PolicyRule, ...],
     allow_fill: bool | None,
     selection: Selection,
     engine: Engine,
 ) -> Report[Timeline]:
-    """Follow every tensor through checkpoints (files or folders), or through one folder that holds them.
+    """Follow every tensor through checkpoints (files or folders), one folder that holds them, or one file's steps.
 
     \b
-    Example:
+    Examples:
       tensorcheck timeline run/ --plot run.png
+      tensorcheck timeline ocean.nc --axis time --assert 'absmax < 400'
     """
     if picture:
         plot.require()
-    report = timeline(paths, selection, Policy(allow, bool(allow_fill)), engine)
+    report = timeline(paths, Policy(allow, bool(allow_fill), selection=selection), engine, conditions, axis)
     if not picture:
         return report
     try:

@@ -122,6 +122,7 @@ class TensorFile:
     notes: list[str] = field(default_factory=list)
     # By the prefix of an optimizer's names: each of its groups' parameter numbers, with their names if it saved them.
     optimizers: dict[str, list[dict[int, str | None]]] = field(default_factory=dict)
+    numbers: dict[str, float] = field(default_factory=dict)  # Python's, where they may be a run's record.
     origin: Any = None  # What the format's writer needs to know.
     is_netcdf: bool = False
     subclasses: dict[str, str] = field(default_factory=dict)  # The class of each tensor that wraps others, by its name.

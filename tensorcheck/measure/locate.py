@@ -6,15 +6,15 @@ from functools import partial
 import numpy as np
 
 from tensorcheck.core import boxes
-from tensorcheck.core.boxes import Box
+from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import Tensor
 from tensorcheck.measure.engine import read_block
 from tensorcheck.measure.probes import Measured
-from tensorcheck.numerics.decode import decode, nonfinite
-from tensorcheck.numerics.pattern import Location, Pattern
+from tensorcheck.numerics.decode import decode, is_missing, nonfinite
+from tensorcheck.numerics.pattern import Location, Marks, Pattern
 from tensorcheck.numerics.stats import Stats, measure
 from tensorcheck.storage.stores import CHANGED
 
@@ -55,14 +55,35 @@ def stats_of(tensor: Tensor) -> Stats:
     return stats
 
 
+def _mark_above(tensor: Tensor, limit: float, block: Array) -> Array:
+    values = decode(block, tensor.dtype)
+    above = np.asarray((np.abs(values) > np.float64(limit)) & np.isfinite(values))
+    return above if tensor.missing is None else above & ~is_missing(block, tensor.missing)
+
+
 def locate_above(tensor: Tensor, limit: float) -> str:
     """Where the values of a greater magnitude are, in words."""
-
-    def mark(block: Array) -> Array:
-        return np.asarray(np.abs(decode(block, tensor.dtype)) > np.float64(limit))
-
+    mark = partial(_mark_above, tensor, limit)
     source, fetcher = tensor.source, Fetcher()
     total = sum(int(mark(read_block(source, box, fetcher)).sum()) for box in source.blocks())
     if total in (0, tensor.size):
         return "everywhere"
     return _pattern(source, mark, total, boxes.whole(tensor.shape)).location().where
+
+
+def _first(tensor: Tensor, mark: Callable[[Array], Array], region: Box) -> Shape:
+    marks, fetcher = Marks(), Fetcher()
+    for box in boxes.grid(region, tensor.source.tile):
+        if marks.first is None or boxes.origin(box) < marks.first:
+            marks = marks.merge(Marks.of(mark(read_block(tensor.source, box, fetcher)), box))
+    if marks.first is None:
+        raise ReadError(CHANGED)
+    return marks.first
+
+
+def first_nonfinite(tensor: Tensor, kinds: Collection[str], region: Box) -> Shape:
+    return _first(tensor, partial(mark_nonfinite, tensor.dtype, kinds), region)
+
+
+def first_above(tensor: Tensor, limit: float, region: Box) -> Shape:
+    return _first(tensor, partial(_mark_above, tensor, limit), region)

@@ -1,6 +1,7 @@
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 
 train = runpy.run_path(str(Path(__file__).parents[2] / "samples" / "train.py"))["train"]
@@ -32,3 +33,20 @@ def test_saved_parameter_names_need_no_inference(cli):
     torch.save(optimizer.state_dict(), "step_1.pt")
     last = cli("timeline", "step_1.pt").report["series"][-1]
     assert (last["parameter"], last["inferred"]) == ("bias", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "last_clean"), [("healthy, LoRA", None), ("exploding learning rate", 20), ("one poisoned gradient", 20)]
+)
+def test_a_trainers_run(cli, monkeypatch, name, last_clean):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import timeline_runs
+
+    monkeypatch.setattr(timeline_runs, "STEPS", 40)
+    monkeypatch.setattr(timeline_runs, "FAULT", 22)
+    owners = timeline_runs.train("run", name, seed=0)
+    report = cli("timeline", "run", "--plot", "run.svg").report
+    assert (timeline_runs.last_clean(report), bool(report["findings"])) == (last_clean, bool(last_clean))
+    slots = {int(each["name"].split(".")[1]): each["parameter"] for each in report["series"] if each["parameter"]}
+    assert len(slots) >= 24 and slots == {number: owners[number] for number in slots}
+    assert "poisoned" not in name or timeline_runs.POISONED in report["timeline"]["first_warning"]["message"]

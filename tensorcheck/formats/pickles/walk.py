@@ -16,7 +16,8 @@ Children = list[tuple[Any, Any]]  # Keys with their values. With the key None, a
 
 _HOLDERS = (Object, list, tuple, Persistent, Region, bytes)
 _TRANSPARENT_KEYS = ("_modules", "_parameters", "_buffers")  # Without them, a module's names are its state_dict's.
-_MOST_FLOAT_WARNINGS = 100
+_MOST_FLOAT_WARNINGS = _MOST_NUMBERS = 100
+_RECORDED = ("loss", "scale", "_norm")  # The endings of the keys whose numbers are kept.
 
 
 class Node(NamedTuple):
@@ -111,9 +112,12 @@ class Walk:
                 value, role = value.value, "index"
             sparse = value if isinstance(value, SparseValues) else None
             value = sparse.value if sparse else value
-            if type(value) in _HOLDERS or (type(value) is float and not math.isfinite(value)):
+            is_recorded = type(value) is float and type(key) is str and key.endswith(_RECORDED)
+            if type(value) in _HOLDERS or is_recorded or (type(value) is float and not math.isfinite(value)):
                 part = _label(key, position)
                 name = f"{parent.name}.{part}" if parent.name and part else parent.name or part
+                if is_recorded and len(self.file.numbers) < _MOST_NUMBERS:
+                    self.file.numbers[name] = value
                 yield Node(name, value, (*parent.order, position), role, sparse)
 
 

@@ -1,148 +1,132 @@
-"""Answers "my run went NaN: when, where, and which checkpoint is safe?"."""
+"""Answers "my run went wrong: when, where, and which checkpoint is safe?"."""
 
 import math
-import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from tensorcheck.checks.policy import Policy
-from tensorcheck.checks.runs import Jump, Size
-from tensorcheck.checks.table import conclude, judge
-from tensorcheck.checks.values import Examined
-from tensorcheck.core.inventory import Fate, Item
+import numpy as np
+
+from tensorcheck.checks.policy import Policy, PolicyRule
+from tensorcheck.checks.runs import Quantity
+from tensorcheck.checks.table import conclude
+from tensorcheck.core import words
+from tensorcheck.core.dtypes import Array
 from tensorcheck.core.report import Finding, Report
-from tensorcheck.core.selection import Selection
-from tensorcheck.jobs.inputs import Inputs, open_paths
-from tensorcheck.jobs.scan import Scan, Scanned, scan
-from tensorcheck.jobs.timeline.jumps import STANDS_OUT, Series, typical_sizes
-from tensorcheck.jobs.timeline.order import checkpoints, step_of
-from tensorcheck.jobs.timeline.results import Checkpoint, Status, Timeline, Turns
-from tensorcheck.jobs.timeline.slots import owners
-from tensorcheck.measure.engine import Engine, Failure
-from tensorcheck.measure.locate import locate_above
-from tensorcheck.storage.stores import open_handles
+from tensorcheck.jobs.timeline import signs
+from tensorcheck.jobs.timeline.along import AlongAxis
+from tensorcheck.jobs.timeline.gather import Gatherer
+from tensorcheck.jobs.timeline.order import checkpoints
+from tensorcheck.jobs.timeline.record import Reading
+from tensorcheck.jobs.timeline.results import Checkpoint, SeriesEntry, Status, Timeline, Turns
+from tensorcheck.jobs.timeline.run import Event, Run, Weight
+from tensorcheck.jobs.timeline.series import Series
+from tensorcheck.jobs.timeline.slots import Owner, slot_of
+from tensorcheck.measure.engine import Engine
 
-_JUMPS_LOCATED = 3
+if TYPE_CHECKING:
+    from tensorcheck.checks.conditions import Condition
 
-
-def timeline(paths: Sequence[str], selection: Selection, policy: Policy, engine: Engine) -> Report[Timeline]:
-    order = checkpoints(paths, selection.exclude_files)
-    run, notes = _Run(policy, engine), dict.fromkeys(order.notes)
-    for parts in order.checkpoints:
-        with open_handles():
-            inputs = open_paths(parts, selection, engine)
-            scanned = scan(inputs, policy, engine)
-            run.add(parts[0], inputs, scanned)
-        unremarkable = set(inputs.empty_files)  # Every checkpoint has its scheduler.pt.
-        notes |= dict.fromkeys(note for note in scanned.report.notes if note not in unremarkable)
-    series = [each.entry(len(run.checkpoints)) for each in run.series.values()]
-    body = Timeline(run.turns, run.checkpoints, series)
-    return conclude("timeline", body, order.inventory + run.inventory, run.findings, list(notes), policy)
+_LASTING = (Weight.NONFINITE, Weight.FAILURE, Weight.SIGN)
 
 
-class _Run:
-    def __init__(self, policy: Policy, engine: Engine) -> None:
-        self.policy, self.engine = policy, engine
-        self.series: dict[str, Series] = {}
-        self.checkpoints: list[Checkpoint] = []
-        self.turns = Turns(None, None, None)
-        self.inventory: list[Item] = []
-        self.findings: list[Finding] = []
-        self._odd_numbers: set[str | None] = set()
+def timeline(
+    paths: Sequence[str], policy: Policy, engine: Engine, conditions: Sequence["Condition"], axis: str | None
+) -> Report[Timeline]:
+    order = checkpoints(paths, policy.selection.exclude_files)
+    demands = [PolicyRule(conditions=[condition]) for condition in conditions]
+    gatherer = AlongAxis(policy, demands, engine, axis) if axis else Gatherer(policy, demands, engine)
+    for saved in order.checkpoints:
+        gatherer.add(saved, is_alone=len(order.checkpoints) == 1)
+    run, readings, owners = gatherer.run, gatherer.record.readings, gatherer.slots.owners()
+    for series in run.series.values():
+        series.finish(len(run.moments))
 
-    def add(self, path: str, inputs: Inputs, scanned: Scanned) -> None:
-        report = scanned.report
-        # A long run has too many tensors to list: the checkpoint stands for those that were checked.
-        self.inventory += [
-            item._replace(file=item.file or path)
-            for item in report.inventory
-            if item.fate in (Fate.FAILED, Fate.NOT_READ)
-        ]
-        if not report.errors:
-            self.inventory.append(Item(Fate.CHECKED, path, None))
-        new, signs, spread = self._follow(path, inputs, scanned)
-        numbers = self._new_odd_numbers(report)
-        last_clean, first_warning, first_nonfinite = self.turns
-        if not first_nonfinite:
-            self.findings += signs
-            first_warning = first_warning or next(iter(signs + numbers), None)
-        warnings = [each for each in report.findings if each.severity == "warning"]
-        self.findings += new + numbers + [each for each in warnings if each.rule not in ("python-float", "not-checked")]
-        first_nonfinite = first_nonfinite or next(iter(new), None)
-        if not (first_warning or first_nonfinite or report.errors):
-            last_clean = path
-        self.turns = Turns(last_clean, first_warning, first_nonfinite)
+    went_bad = min((each.position for each in run.events if each.weight is Weight.NONFINITE), default=len(run.moments))
+    found = [*signs.of_growth(run, went_bad, policy, engine), *signs.of_record(run, readings, policy)]
+    found += signs.of_lapses(run, policy)
+    events = [event for event in found if event.position <= went_bad] + run.events
+    events = sorted((_with_owner(event, owners) for event in events), key=lambda event: event.position)
 
-        status: Status = "warning" if signs or numbers or first_warning else "clean"
-        if report.errors:
+    listed = list(_checkpoints(run, events, readings))
+    grown = {event.series for event in events if event.finding.rule in ("jump", "growth")}
+    entries = [_entry(series, series in grown, owners) for series in run.series.values()]
+    body = Timeline(_turns(listed, events, went_bad), listed, entries)
+    findings = [event.finding for event in events]
+    return conclude("timeline", body, [*order.inventory, *run.inventory], findings, [*order.notes, *run.notes], policy)
+
+
+def _with_owner(event: Event, owners: Mapping[str, Owner]) -> Event:
+    owner = owners.get(slot_of(event.series.key) or "") if event.series else None
+    if owner and owner.parameter:
+        whose = f"{owner.parameter}, inferred" if owner.inferred else owner.parameter
+    elif owner and owner.candidates:
+        whose = f"one of {words.listing(owner.candidates, most=3)}"
+    else:
+        return event
+    return event._replace(finding=event.finding._replace(message=f"{event.finding.message} (the state of {whose})"))
+
+
+def _turns(listed: Sequence[Checkpoint], events: Sequence[Event], went_bad: int) -> Turns:
+    def first(*weights: Weight, until: float = math.inf) -> Finding | None:
+        return next((each.finding for each in events if each.weight in weights and each.position <= until), None)
+
+    end = min((each.position for each in events if each.weight in _LASTING), default=len(listed))
+    last_clean = next((each.path for each in reversed(listed[:end]) if each.status == "clean"), None)
+    warning = first(Weight.SIGN, until=went_bad) or first(Weight.DOUBT, until=went_bad)
+    return Turns(last_clean, warning, first(Weight.NONFINITE), first(Weight.FAILURE))
+
+
+def _checkpoints(
+    run: Run, events: Sequence[Event], readings: Mapping[Quantity, Sequence[Reading]]
+) -> Iterator[Checkpoint]:
+    lasting = min((each.position for each in events if each.weight in _LASTING), default=len(run.moments))
+    spread = np.zeros(len(run.moments), int)
+    for series in run.series.values():
+        spread += series.figures.bad > 0
+    for event in events:
+        if event.weight is Weight.NONFINITE and not event.series:
+            spread[event.position] += 1
+    recorded: dict[int, dict[str, Any]] = {}
+    for quantity, own in readings.items():
+        for reading in own:
+            recorded.setdefault(reading.position, {})[quantity] = reading.value
+    for position, (moment, bad) in enumerate(zip(run.moments, spread.tolist(), strict=True)):
+        status: Status = "clean"
+        if moment.is_unreadable:
             status = "unreadable"
-        elif spread:
+        elif bad:
             status = "nonfinite"
-        totals = report.body.totals
-        inf = totals.posinf + totals.neginf
-        self.checkpoints.append(
-            Checkpoint(path, step_of(path), status, totals.tensors, spread, totals.nan, inf, totals.global_norm)
-        )
-
-    def _follow(self, path: str, inputs: Inputs, scanned: Scanned) -> tuple[list[Finding], list[Finding], int]:
-        """The tensors that have just gone bad, those that have jumped, and how many are bad in all."""
-        failures = {(finding.file, finding.tensor): finding for finding in scanned.report.failures}
-        position, typical, slots = (
-            len(self.checkpoints),
-            typical_sizes(self.series.values()),
-            owners(list(inputs.files)),
-        )
-        new, jumps, spread = [], [], 0
-        for key, seen in _followed(inputs, scanned, step_of(path)):
-            series = self.series.setdefault(key, Series(key, seen.tensor.role))
-            series.owner = series.owner or slots.get(seen.tensor.name)
-            jump = Jump(seen.each, series.peak, Size(float(seen.stats.absmax), float(seen.stats.norm.value)))
-            if failure := failures.get((seen.each.file.path, seen.tensor.name)):
-                if not series.bad:
-                    new.append(_with_owner(failure, series))
-                series.bad[position] = max(seen.stats.nonfinite, 1)
-                spread += 1
-            elif series.is_sign(jump, typical):
-                series.jumped = True
-                jumps.append((jump, series))
-            series.record(position, jump.now)
-        signs = []
-        for rank, (jump, series) in enumerate(sorted(jumps, key=lambda pair: -pair[0].ratio)):
-            found = judge([self._located(jump) if rank < _JUMPS_LOCATED else jump], self.policy)
-            signs += [_with_owner(finding, series) for finding in found]
-        return new, signs, spread
-
-    def _located(self, jump: Jump) -> Jump:
-        if jump.in_norm or jump.each.tensor.size == 1:
-            return jump
-        (where,) = self.engine.attempt([partial(locate_above, jump.each.tensor, STANDS_OUT * jump.before.absmax)])
-        return jump if isinstance(where, Failure) else jump._replace(where=where)
-
-    def _new_odd_numbers(self, report: Report[Scan]) -> list[Finding]:
-        """Python numbers that have gone NaN or Inf. `best = inf` in the first checkpoint is only a start."""
-        odd = [each for each in report.findings if each.rule == "python-float" and each.tensor not in self._odd_numbers]
-        self._odd_numbers.update(finding.tensor for finding in odd)
-        return [each for each in odd if self.checkpoints or each.data not in (math.inf, -math.inf)]
+        elif moment.fails:
+            status = "failed"
+        elif moment.is_doubted or position >= lasting:
+            status = "warning"
+        yield Checkpoint(
+            moment.path,
+            moment.step,
+            status,
+            moment.tensors,
+            bad,
+            moment.nan,
+            moment.inf,
+            moment.global_norm,
+            moment.time,
+        )._replace(**recorded.get(position, {}))
 
 
-def _followed(inputs: Inputs, scanned: Scanned, step: int | None) -> Iterator[tuple[str, Examined]]:
-    """The float tensors, each under a key that is the same in every checkpoint."""
-    counts = Counter(inputs.names)
-    for seen in scanned.examined.values():
-        name, relative = seen.tensor.name, inputs.files[seen.each.file].relative
-        if not seen.tensor.dtype.inexact:
-            continue
-        if len(counts) == 1 and relative.startswith(f"{name}."):  # It is named after its file.
-            yield "tensor", seen
-        elif counts[name] > 1:
-            yield re.sub(rf"(?<!\d)0*{step}(?!\d)", "*", relative) + f":{name}", seen
-        else:
-            yield name, seen
+def _entry(series: Series, has_grown: bool, owners: Mapping[str, Owner]) -> SeriesEntry:
+    figures, owner = series.figures, owners.get(slot_of(series.key) or "", Owner(None))
+    return SeriesEntry(
+        name=series.key,
+        role="counter" if series.role == "data" and series.is_bookkeeping else series.role,
+        jumped=has_grown,
+        parameter=owner.parameter,
+        inferred=owner.inferred,
+        absmax=_listed(figures.absmax),
+        l2=_listed(figures.l2),
+        nonfinite=[None if count is None else int(count) for count in _listed(figures.bad)],
+        candidates=owner.candidates or None,
+    )
 
 
-def _with_owner(finding: Finding, series: Series) -> Finding:
-    if not series.owner:
-        return finding
-    owner = f"{series.owner.parameter}, inferred" if series.owner.inferred else series.owner.parameter
-    return finding._replace(message=f"{finding.message} (the state of {owner})")
+def _listed(values: Array) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in values.tolist()]

@@ -2,88 +2,123 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from tensorcheck.core import locations, words
+from tensorcheck.core.errors import UsageError
 from tensorcheck.core.inventory import Fate, Item
 from tensorcheck.formats.discover import discover, inside, natural_key
+from tensorcheck.jobs.timeline.stamps import Ambiguous, is_numbered, stamps, stem, without_parts
 
 _LAST = re.compile(r"last|latest|final", re.IGNORECASE)
-_TRAINERS_OWN = re.compile(r"((pytorch_|adapter_)?model(-\d+-of-\d+)?|training_args)$")  # Beside every healthy run.
+_FINAL_MODEL = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?")  # As a Trainer saves it at the end.
 _NO_PLACE = "its name gives no place in the run. Name the checkpoints one by one to include it"
-_SHARD = re.compile(r"-\d+-of-\d+")
 
 
-def _name(path: str) -> str:
-    """Without its extensions, one of which may be .h5."""
-    return re.sub(r"(\.[A-Za-z]\w*)+$", "", os.path.basename(path.rstrip("/")))
+class Saved(NamedTuple):
+    """The files or folders of one checkpoint: model_100.pt and optimizer_100.pt are one."""
 
+    labels: Mapping[str, str]  # For each path, its name without its place.
+    step: int | None = None
+    time: float | None = None
+    is_final: bool = False
 
-def step_of(path: str) -> int | None:
-    numbers = re.findall(r"(?:step|iter)\D{0,7}(\d+)", _name(path)) or re.findall(
-        r"(?<![\d.])\d+(?![\d.])", _name(path)
-    )
-    return int(numbers[-1]) if numbers else None
+    @property
+    def paths(self) -> list[str]:
+        return list(self.labels)
 
 
 class Order(NamedTuple):
-    checkpoints: list[list[str]]  # Each one's paths: model_100.pt and optimizer_100.pt are one.
-    inventory: list[Item]  # Of what lies beside them.
-    notes: list[str]
+    checkpoints: Sequence[Saved]
+    inventory: Sequence[Item] = ()  # Of what lies beside them.
+    notes: Sequence[str] = ()
 
 
 def checkpoints(paths: Sequence[str], exclude_files: Sequence[str]) -> Order:
     """One folder stands for the numbered files and folders in it."""
     if len(paths) > 1 or paths[0].endswith(".json"):
-        return Order(_in_order(paths), [], [])
+        return _as_named(list(dict.fromkeys(paths)))
     root, found = paths[0], discover(paths, exclude_files)
-    held = [each.relative for each in (*found.files, *(second for second, _ in found.repeats)) if each.path != root]
+    files = [*found.files, *(second for second, _ in found.repeats), *(index.located for index in found.indexes)]
+    held = [each.relative for each in files if each.path != root]
     # A checkpoint folder whose save has only begun holds no tensor file yet, and must not be passed over.
     held += [each.relative for each in found.others if re.match(r"(checkpoint|step)\D*\d+/", each.relative)]
-    children = {_child(root, relative) for relative in held}
-    numbered = {child for child in children if re.search(r"\d", _SHARD.sub("", _name(child)))}
+    children = {_path(root, name): name for name in _children(held)}
+    numbered = {path: name for path, name in children.items() if is_numbered(name)}
     if not numbered:
-        return Order(_in_order(paths), [], [])
-    placed = numbered | {child for child in children if _LAST.search(_name(child))}
-    unplaced, folders = sorted(children - placed), tuple(child.rstrip("/") + "/" for child in placed)
-    inventory = [
-        Item(Fate.LEFT_OUT if _TRAINERS_OWN.match(_name(path)) else Fate.NOT_READ, path, None, _NO_PLACE)
-        for path in unplaced
-    ]
+        return _as_named(paths)
+    try:
+        ordered = _by_stamps(numbered)
+    except Ambiguous as why:
+        examples = words.listing(sorted(numbered.values(), key=natural_key), most=3)
+        raise UsageError(f"the order of {examples} is unclear: {why}. Name the checkpoints in order") from None
+    rest = sorted(children.keys() - numbered.keys(), key=natural_key)
+    ordered += [_unplaced([path], is_final=True) for path in rest if _LAST.search(_name(path))]
+    if model := [path for path in rest if _FINAL_MODEL.fullmatch(_name(path))]:
+        ordered.append(_unplaced(model, is_final=True))
+    placed = {path for saved in ordered for path in saved.paths}
+    unplaced = [path for path in rest if path not in placed and _name(path) != "training_args"]
+    inventory = [Item(Fate.NOT_READ, path, None, _NO_PLACE) for path in unplaced]
+    inventory += [Item(Fate.LEFT_OUT, path, None, "settings") for path in rest if _name(path) == "training_args"]
+    folders = tuple(path.rstrip("/") + "/" for path in placed)
     inventory += [
         item for item in found.items if item.fate is Fate.NOT_READ and not f"{item.file}/".startswith(folders)
     ]
     notes = [f"Not checked, as their names give no place in the run: {words.listing(unplaced)}"] if unplaced else []
-    return Order(_in_order(list(placed)), inventory, notes)
+    return Order(ordered, inventory, notes)
 
 
-def _child(root: str, relative: str) -> str:
+def _name(path: str) -> str:
+    return stem(os.path.basename(path.rstrip("/")))
+
+
+def _children(held: Sequence[str]) -> set[str]:
+    """The folder's own entries, with a slash after a folder. If none is numbered, those further down."""
+    depth, children = 0, set[str]()
+    while not any(map(is_numbered, children)) and any(name.count("/") >= depth for name in held):
+        depth += 1
+        children = {"".join(re.findall(r"[^/]+/?", name)[:depth]) for name in held}
+    return children
+
+
+def _path(root: str, name: str) -> str:
     """On the web, only a slash at the end says that it is a folder."""
-    name, slash, _ = relative.partition("/")
-    return inside(root, name + slash if locations.is_web(root) else name)
+    return inside(root, name if locations.is_web(root) else name.rstrip("/"))
 
 
-def _in_order(paths: Sequence[str]) -> list[list[str]]:
-    """Names such as last.pt go to the end."""
-    ordered = sorted(set(paths), key=natural_key)
-    final = [path for path in ordered if step_of(path) is None and _LAST.search(_name(path))]
-    ordered = [path for path in ordered if path not in final]
-    if len({os.path.dirname(path.rstrip("/")) for path in ordered}) > 1 or None in map(_time, ordered):
-        return [[path] for path in ordered + final]
-    moments: dict[tuple[int, ...], list[str]] = {}
-    for path in ordered:
-        moments.setdefault(_time(path) or (), []).append(path)
-    return [*(moments[time] for time in sorted(moments)), *([path] for path in final)]
+def _unplaced(paths: Iterable[str], *, is_final: bool = False) -> Saved:
+    return Saved({path: _name(path) for path in paths}, is_final=is_final)
 
 
-def _time(path: str) -> tuple[int, ...] | None:
-    """The epoch and the step, where the name leaves no doubt about them."""
-    name = _name(path)
-    stated = [
-        int(found[1]) for word in ("epoch", "step|iter") if (found := re.search(rf"(?:{word})\D{{0,7}}(\d+)", name))
-    ]
-    numbers = re.findall(r"\d+", name)
-    if stated:
-        return tuple(stated)
-    return (int(numbers[0]),) if len(numbers) == 1 else None
+def _by_stamps(names: Mapping[str, str]) -> list[Saved]:
+    paths = sorted(names, key=natural_key)
+    found = dict(zip(paths, stamps([names[path] for path in paths]), strict=True))
+    ordered = []
+    for _, together in groupby(sorted(paths, key=lambda path: found[path].order), lambda path: found[path].order):
+        labels = {path: found[path].label for path in together}
+        first = found[next(iter(labels))]
+        ordered.append(Saved(labels, first.step, first.time))
+    return ordered
+
+
+def _as_named(paths: Sequence[str]) -> Order:
+    """A shell sorts step_10 before step_2, so the names decide where they can. Several runs stay one after another."""
+    final = [path for path in paths if not is_numbered(_name(path)) and _LAST.search(_name(path))]
+    folders = zip(*(path.rstrip("/").split("/")[:-1] for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
+    runs: dict[str, dict[str, str]] = {}
+    for path in paths:
+        name = "/".join(path.rstrip("/").split("/")[shared:])
+        if path not in final:
+            folder = without_parts(os.path.dirname(name))
+            runs.setdefault(folder if is_numbered(_name(path)) else "", {})[path] = name
+    try:
+        if not all(is_numbered(name) for run in runs.values() for name in run.values()):
+            raise Ambiguous("not all are numbered")
+        ordered = [saved for run in runs.values() for saved in _by_stamps(run)]
+    except Ambiguous as why:
+        notes = [f"The checkpoints are taken in the order given, as their names settle none: {why}"]
+        return Order([_unplaced([path]) for path in paths], notes=notes if paths[1:] else [])
+    return Order([*ordered, *(_unplaced([path], is_final=len(paths) > 1) for path in final)])

@@ -6,13 +6,14 @@ from typing import Literal, NamedTuple
 from tensorcheck.core.report import Finding
 from tensorcheck.core.wide import Number
 
-Status = Literal["clean", "warning", "nonfinite", "unreadable"]
+Status = Literal["clean", "warning", "failed", "nonfinite", "unreadable"]
 
 
 class Turns(NamedTuple):
     last_clean: str | None
     first_warning: Finding | None
     first_nonfinite: Finding | None
+    first_failure: Finding | None = None  # Of a condition.
 
 
 class Checkpoint(NamedTuple):
@@ -24,6 +25,11 @@ class Checkpoint(NamedTuple):
     nan: int
     inf: int
     global_norm: Number
+    time: float | None = None
+    loss: float | None = None  # This and the rest are the last that the run recorded since the checkpoint before.
+    val_loss: float | None = None
+    grad_norm: float | None = None
+    loss_scale: float | None = None
 
 
 class SeriesEntry(NamedTuple):
@@ -37,6 +43,7 @@ class SeriesEntry(NamedTuple):
     absmax: Sequence[float | None]
     l2: Sequence[float | None]
     nonfinite: Sequence[int | None]
+    candidates: Sequence[str] | None = None  # For the parameter, if it is not settled.
 
 
 class Timeline(NamedTuple):

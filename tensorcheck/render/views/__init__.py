@@ -28,6 +28,7 @@ VIEWS = {
 
 _VERDICTS = {
     "ok": Span("OK", "bold green"),
+    "warning": Span("WARNING", "bold yellow"),
     "failed": Span("FAILED", "bold red"),
     "error": Span("ERROR", "bold red"),
 }
@@ -53,6 +54,11 @@ def headline(report: Report[Any]) -> str:
     return "; ".join(parts)
 
 
+def _verdict(report: Report[Any]) -> Span:
+    """A warning sign is what a timeline is asked for."""
+    return _VERDICTS["warning" if report.command == "timeline" and report.ok and report.findings else report.status]
+
+
 def page_of(report: Report[Any], options: ViewOptions) -> Page:
     view = import_module(f"{__name__}.{VIEWS[report.command]}")
     findings, few = sorted(report.findings, key=lambda finding: finding.severity != "error"), options
@@ -63,7 +69,7 @@ def page_of(report: Report[Any], options: ViewOptions) -> Page:
         listed = complaints.grouped(listed)
     sections: list[Page] = [
         [
-            line(_VERDICTS[report.status], "  ", headline(report)),
+            line(_verdict(report), "  ", headline(report)),
             *(view.coverage(report) if report.body else []),
         ],
         _listed(complaints.of_errors(report.errors), "error", options) + _listed(listed, "finding", few),

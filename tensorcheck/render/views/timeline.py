@@ -11,16 +11,27 @@ from tensorcheck.render.views import first, more, tensors
 
 _BARS = "▁▂▃▄▅▆▇█"
 _WIDEST = 30
-_STYLES = {"clean": "green", "warning": "yellow", "nonfinite": "bold red", "unreadable": "bold red"}
+_STYLES = {"clean": "green", "warning": "yellow"}
+_RECORD = {"loss": "loss", "val_loss": "val loss", "grad_norm": "grad norm", "loss_scale": "loss scale"}
 
 
 def summary(report: Report[Timeline]) -> str:
-    found, count = report.body.timeline, words.count(len(report.body.checkpoints), "checkpoint")
-    if not (found.first_warning or found.first_nonfinite):
-        return f"no NaN, Inf or jump in {'the rest' if report.errors else count}"
-    trouble = "the run went non-finite" if found.first_nonfinite else "the run shows a warning sign"
-    return f"{trouble}; " + (
-        f"resume from {found.last_clean}" if found.last_clean else "no checkpoint comes before that"
+    found, everything = report.body.timeline, report.body.checkpoints
+    if found.first_nonfinite:
+        trouble = "the run went non-finite"
+    elif found.first_failure:
+        trouble = "a condition fails"
+    elif found.first_warning:
+        trouble = "the run shows a warning sign"
+    elif all(each.status == "unreadable" for each in everything):
+        return ""
+    else:
+        count = "the rest" if report.errors else words.count(len(everything), "checkpoint")
+        return f"no NaN, Inf or warning sign in {count}"
+    if found.last_clean:
+        return f"{trouble}; resume from {found.last_clean}"
+    return (
+        f"{trouble}; the first checkpoint is already {'unreadable' if everything[0].status == 'unreadable' else 'bad'}"
     )
 
 
@@ -30,10 +41,17 @@ def coverage(report: Report[Timeline]) -> Page:
     page: Page = [dim(f"Followed {followed} through {words.count(len(report.body.checkpoints), 'checkpoint')}")]
     for title, finding in (
         (Span("First warning:    ", "yellow"), found.first_warning),
+        (Span("First failure:    ", "red"), found.first_failure),
         (Span("First NaN or Inf: ", "red"), found.first_nonfinite),
     ):
         if finding:
-            page.append(line(title, f"{finding.file}: ", Span(finding.tensor or "", "bold")))
+            page.append(
+                line(
+                    title,
+                    f"{finding.file}: " if finding.tensor else f"{finding.file}",
+                    Span(finding.tensor or "", "bold"),
+                )
+            )
     return page
 
 
@@ -42,17 +60,22 @@ def details(report: Report[Timeline], options: ViewOptions) -> Page:
     trouble = next((at for at, each in enumerate(everything) if each.status != "clean"), len(everything))
     start = max(0, min(trouble - options.top // 4, len(everything) - options.top)) if options.top else 0
     names = tensors.short_paths([each.path.rstrip("/") for each in everything])
+    recorded = [name for name in _RECORD if any(getattr(each, name) is not None for each in everything)]
     columns = [
         Column("checkpoint", left=True),
         Column("state", left=True),
-        *map(Column, ("bad tensors", "NaN", "Inf", "global norm")),
+        Column("bad tensors"),
+        *(Column(title, spare=2) for title in ("NaN", "Inf")),
+        Column("global norm", spare=1),
+        *(Column(_RECORD[name], spare=3 * (name == "val_loss")) for name in recorded),
     ]
     rows = [
         row(
             names[c.path.rstrip("/")],
-            Span(c.status, _STYLES[c.status]),
+            Span(c.status, _STYLES.get(c.status, "bold red")),
             *map(tensors.count_cell, (c.nonfinite_tensors, c.nan, c.inf)),
             words.number(c.global_norm),
+            *(words.number(getattr(c, name)) for name in recorded),
         )
         for c in first(everything[start:], options)
     ]
@@ -75,7 +98,7 @@ def details(report: Report[Timeline], options: ViewOptions) -> Page:
         BLANK,
         Table(columns, rows),
         *more(series, "tensor", few),
-        dim("! is a checkpoint with NaN or Inf in that tensor"),
+        *([dim("! is a checkpoint with NaN or Inf in that tensor")] if any(series[0].nonfinite) else []),
     ]
 
 
@@ -101,7 +124,7 @@ def most_telling(series: Sequence[SeriesEntry]) -> list[SeriesEntry]:
             -top / (start or 1),
         )
 
-    return sorted((each for each in series if each.role != "counter" or any(each.nonfinite)), key=rank)
+    return sorted((each for each in series if each.role in ("data", "optimizer") or any(each.nonfinite)), key=rank)
 
 
 def _sparkline(series: SeriesEntry) -> str:

@@ -1,0 +1,132 @@
+"""Scans a run's checkpoints in turn, where each is some files, or a group of one file."""
+
+from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby
+
+from tensorcheck.checks.demands import Applied, Covered
+from tensorcheck.checks.policy import Policy, PolicyRule
+from tensorcheck.checks.table import judge
+from tensorcheck.checks.values import Examined
+from tensorcheck.core import axes
+from tensorcheck.core.report import Finding
+from tensorcheck.core.selection import Selected
+from tensorcheck.jobs import listing
+from tensorcheck.jobs.inputs import Inputs, open_paths
+from tensorcheck.jobs.scan import Scanned, scan
+from tensorcheck.jobs.timeline.keys import Keys, steps_within
+from tensorcheck.jobs.timeline.order import Saved
+from tensorcheck.jobs.timeline.record import Record
+from tensorcheck.jobs.timeline.run import Event, Moment, Run, Weight
+from tensorcheck.jobs.timeline.series import Place, Series
+from tensorcheck.jobs.timeline.slots import Slots
+from tensorcheck.measure.engine import Engine
+from tensorcheck.storage.stores import open_handles
+
+
+class Gatherer:
+    def __init__(self, policy: Policy, demands: Sequence[PolicyRule], engine: Engine) -> None:
+        """`demands` have one condition each. The policy has none, as a scan would apply them to all steps at once."""
+        self.policy, self.demands, self.engine = policy, demands, engine
+        self.run, self.record, self.slots = Run(), Record(), Slots()
+        self.keys = Keys(joins_lone_tensors=True)
+
+    def add(self, saved: Saved, *, is_alone: bool) -> None:
+        with open_handles():
+            inputs = open_paths(saved.paths, self.policy.selection, self.engine)
+            scanned = scan(inputs, self.policy, self.engine)
+            self.run.account_for(saved.paths[0], inputs, scanned.report)
+            if is_alone and len(inputs.files) == 1 and self._add_groups(saved, scanned):
+                return
+            keys, position = self.keys.of(saved, inputs, scanned.examined), len(self.run.moments)
+            moment = Moment(saved.paths[0], saved.step, saved.time, saved.is_final, bool(scanned.report.errors))
+            followed = {key: scanned.examined[each] for each, key in keys.items()}
+            self._add_moment(moment, saved, followed, scanned.report.findings)
+            self.run.inventory += self.record.read(position, moment.step, inputs, followed.values())
+            self.slots.add({key: seen.each for key, seen in followed.items()})
+            if is_alone:
+                self._suggest_axis(inputs)
+
+    def _add_groups(self, saved: Saved, scanned: Scanned) -> bool:
+        """What belongs to no step, such as a mesh, is checked with the first."""
+        if not (steps := steps_within(scanned.examined)):
+            return False
+        findings: dict[str | None, list[Finding]] = {}
+        for finding in scanned.report.findings:
+            findings.setdefault(finding.tensor, []).append(finding)
+        stepped = {each.tensor.name for each in steps}
+        static = {each.tensor.name: seen for each, seen in scanned.examined.items() if each not in steps}
+        first_findings = [each for name, own in findings.items() if name not in stepped for each in own]
+        damaged = [item.tensor for item in scanned.report.errors]
+
+        def order(each: Selected) -> tuple[float, ...]:
+            return steps[each][1].order
+
+        for _, together in groupby(sorted(steps, key=order), order):
+            members = list(together)
+            group, stamp = steps[members[0]]
+            followed = {steps[each][1].label: scanned.examined[each] for each in members}
+            own = [finding for each in members for finding in findings.get(each.tensor.name, [])]
+            if not self.run.moments:
+                followed, own = static | followed, first_findings + own
+            is_unreadable = any(name is None or f"{name}/".startswith(f"{group}/") for name in damaged)
+            moment = Moment(f"{saved.paths[0]}:{group}", stamp.step, stamp.time, is_unreadable=is_unreadable)
+            self.record.read_scalars(len(self.run.moments), stamp.step, followed.values())
+            self._add_moment(moment, saved, followed, own)
+        return True
+
+    def _add_moment(
+        self, moment: Moment, saved: Saved, followed: Mapping[str, Examined], findings: Collection[Finding]
+    ) -> None:
+        run, position, totals = self.run, len(self.run.moments), listing.totals(followed.values())
+        moment.tensors, moment.global_norm = totals.tensors, totals.global_norm
+        moment.nan, moment.inf = totals.nan, totals.posinf + totals.neginf
+        run.moments.append(moment)
+        run.add_warnings(position, findings)
+        failures = {(each.file, each.tensor): each for each in findings if each.severity == "error"}
+        for key, seen in followed.items():
+            file, tensor, stats = seen.each.file, seen.tensor, seen.stats
+            failure, series = failures.pop((file.path, tensor.name), None), None
+            if tensor.dtype.inexact or failure:
+                series = run.series_for(key, seen, tensor.size)
+                bad = max(stats.nonfinite, 1) if failure else 0
+                gaps = stats.missing + seen.entries[0].unwritten + (stats.nan if self.is_masked(seen) else 0)
+                series.add(Place(position, saved.paths, file.path, tensor.name), stats, bad, gaps)
+            if failure:
+                run.tell_once(("nonfinite", key), Event(position, Weight.NONFINITE, failure, series))
+        for failure in failures.values():
+            run.tell_once((failure.rule, failure.tensor), Event(position, Weight.NONFINITE, failure))
+        for rule in self.demands:
+            applied = Applied(rule, [], len(followed), totals.global_norm)
+            self.demand(position, None, applied)
+            for key, seen in followed.items():
+                if is_demanded(rule, seen, run.series.get(key)):
+                    self.demand(position, key, Covered(applied, seen.each.file.path, seen.tensor, seen.entries[0]))
+
+    def is_masked(self, seen: Examined) -> bool:
+        """Whether its NaN are taken for gaps."""
+        return self.policy.allow_fill and seen.each.tensor.nan_is_fill
+
+    def demand(self, position: int, key: str | None, result: Applied | Covered) -> None:
+        moment = self.run.moments[position]
+        for finding in judge([result], self.policy):
+            moment.fails = True
+            event = Event(position, Weight.FAILURE, finding._replace(file=finding.file or moment.path))
+            self.run.tell_once((result.rule.conditions[0], key), event)
+
+    def _suggest_axis(self, inputs: Inputs) -> None:
+        tensors = [each.tensor for each in inputs.selected()]
+        timed = (
+            axes.names_of(each)[each.time_axis]
+            for each in tensors
+            if each.time_axis is not None and axes.names_of(each)
+        )
+        advice = f"If it holds many steps, pass --axis {next(timed, 0)}"
+        self.run.notes[f"This is one checkpoint, so nothing was compared. {advice}"] = None
+
+
+def is_demanded(rule: PolicyRule, seen: Examined, series: Series | None) -> bool:
+    """Coordinates and times only place the values, unless the user points at them."""
+    is_place = seen.tensor.role == "coordinate" or (
+        series is not None and series.role == "data" and series.key.lower() in ("t", "time") and series.size == 1
+    )
+    return not is_place or seen.each.opted_in or bool({"name", "role"} & set(rule.conditions[0].names))

@@ -1,0 +1,57 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+NAN, INF = np.nan, np.inf
+
+
+@pytest.mark.parametrize(
+    ("now", "code"),
+    [
+        ({"x": [NAN, NAN, 1, 50]}, 0),
+        ({"x": [NAN, 0, 1, 20]}, 0),
+        ({"x": [NAN, NAN, NAN, 50]}, 1),
+        ({"x": [NAN, INF, 1, 50]}, 1),
+        ({"x": [1, NAN, NAN, 50]}, 1),
+        ({"x": [NAN, NAN, 1, 51]}, 1),
+        ({"x": [NAN, NAN, 1, 50], "y": [NAN]}, 1),
+    ],
+)
+def test_only_what_is_new_or_has_grown_fails(cli, now, code):
+    flags = ["a.npz", "--assert", "absmax < 10"]
+    np.savez("a.npz", x=[NAN, NAN, 1, 50])
+    assert cli("scan", *flags, "--report", "json:known.json").code == 1
+    np.savez("a.npz", **now)
+    assert cli("scan", *flags, "--baseline", "known.json", "--strict").code == code
+
+
+def test_a_report_that_used_a_baseline_is_one(cli):
+    np.save("x.npy", [NAN, 1])
+    cli("scan", "x.npy", "--report", "json:first.json")
+    assert (
+        len(cli("scan", "./x.npy", "--baseline", "first.json", "--report", "json:second.json").report["accepted"]) == 1
+    )
+    assert cli("scan", ".", "--baseline", "second.json").code == 0
+    assert cli("scan", "x.npy", "--baseline", "second.json", "--assert", "max < 1").code == 1
+
+
+def test_a_report_of_the_first_release(cli):
+    np.save("x.npy", [NAN, 1])
+    counts = {"elements": 2, "nan": 1} | dict.fromkeys(
+        ["posinf", "neginf", "missing", "unwritten", "zeros", "subnormal"], 0
+    )
+    tensor = {"name": "x", "role": "data", "dtype": "float64", "shape": [2], "std": 0, "first_nonfinite": [0]} | counts
+    tensor |= dict.fromkeys(["min", "max", "absmax", "mean", "l2"], 1.0)
+    finding = {"rule": "nonfinite", "severity": "error", "file": "x.npy", "tensor": "x", "message": "1 NaN at [0]"}
+    report = {"schema": 1, "command": "scan", "findings": [finding], "totals": {"global_norm": 1.0}}
+    Path("old.json").write_text(json.dumps(report | {"files": [{"path": "x.npy", "tensors": [tensor]}]}))
+    assert cli("scan", "x.npy", "--baseline", "old.json").code == 0
+
+
+def test_an_unreadable_file_is_never_accepted(cli):
+    Path("x.npy").write_bytes(b"\x93NUMPY")
+    cli("scan", "x.npy", "--report", "json:known.json")
+    assert cli("scan", "x.npy", "--baseline", "known.json").code == 2
+    assert "no JSON report of a scan" in cli("scan", "x.npy", "--baseline", "x.npy").said
