@@ -48,6 +48,7 @@ class Scanned(NamedTuple):
     report: Report[Scan]
     examined: Mapping[Selected, Examined]
     measured: Mapping[Selected, Measured | Failure]
+    guesses: Sequence[str]  # The notes on what is finite, and probably broken.
 
 
 def scan_paths(paths: Sequence[str], policy: Policy, engine: Engine, extras: Extras = _PLAIN) -> Report[Scan]:
@@ -98,9 +99,9 @@ def scan(inputs: Inputs, policy: Policy, engine: Engine, depth: Depth = _SHALLOW
     inventory += inputs.audit(engine, inventory)
     body = Scan(policy.source, totals, listing.file_entries(inputs.files, examined.values()))
     notes = inputs.notes + unselected_note(inputs.names, sum(len(each.names) for each in selected))
-    notes += oddities.notes_on(odd)
-    report = conclude("scan", body, inventory, inputs.findings + judge(results, policy), notes, policy)
-    return Scanned(report, examined, measured)
+    guesses = list(oddities.notes_on(odd))
+    report = conclude("scan", body, inventory, inputs.findings + judge(results, policy), notes + guesses, policy)
+    return Scanned(report, examined, measured, guesses)
 
 
 def _oddities(examined: Collection[Examined], engine: Engine) -> dict[Selected, oddities.Oddity]:

@@ -100,6 +100,7 @@ def test_a_healthy_field_is_quiet(cli, name):
         ([1e-12, 1, 1, 1, 10, 100, 1000], "ccccwww"),
         ([1, 1, 1, 3, 1, 9, 2, 27, 5, 81, 9, 243], "cccwwwwwwwww"),
         ([1, 1, 1, 500, 1, 1], "cccwww"),
+        ([1, 2, 2.2, 2.3, 2.4, 2.4, 2.4, 2.4, 20, 200], "ccccccccww"),
         ([1, 1, 1, 20, 1e9], "cccww"),
         ([1, 1, 1, 30, np.nan], "cccwn"),
         ([1, 1, 1.2, np.inf, 1], "cccnw"),

@@ -50,7 +50,7 @@ class AlongAxis(Gatherer):
                 return
             counts_small = any({"zeros", "subnormal"} & set(rule.conditions[0].names) for rule in self.demands)
             scanned = scan(inputs, self.policy, self.engine, Depth(axes=sliced, counts_small=counts_small))
-            self.run.account_for(path, inputs, scanned.report)
+            self.run.account_for(path, inputs, scanned)
             keys = self.keys.of(saved, inputs, scanned.measured)
             stepping = [each for each in scanned.measured if each.tensor in sliced]
             if not stepping:

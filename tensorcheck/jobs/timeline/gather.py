@@ -34,7 +34,7 @@ class Gatherer:
         with open_handles():
             inputs = open_paths(saved.paths, self.policy.selection, self.engine)
             scanned = scan(inputs, self.policy, self.engine)
-            self.run.account_for(saved.paths[0], inputs, scanned.report)
+            self.run.account_for(saved.paths[0], inputs, scanned)
             if is_alone and len(inputs.files) == 1 and self._add_groups(saved, scanned):
                 return
             keys, position = self.keys.of(saved, inputs, scanned.examined), len(self.run.moments)

@@ -141,15 +141,15 @@ class _Curve:
         return float(self.peak[end] - self.peak[start]) / (end - start)
 
     def _dated(self, start: int, end: int, floor: float) -> Rise:
-        """Goes back for as long as it grew at a fair share of its rate, across the pauses of an oscillation."""
+        """Goes back for as long as it grew at a fair share of its rate, and in a field across the pauses of an oscillation."""
         rate = min(_STILL_GROWING * self._rate(start, end), math.log(_BEFORE_NAN))
-        behind = self.peak[: start + 1] - rate * np.arange(start + 1)
-        base = start
-        for earlier in reversed(range(start)):
-            if behind[earlier] > behind[base] + math.log(2) or (end == start + 1 and behind[earlier] > behind[base]):
+        pause = 0 if self.series.is_learned or end == start + 1 else math.log(2)
+        behind, base = self.peak[:end] - rate * np.arange(end), end - 1
+        for earlier in reversed(range(base)):
+            if behind[earlier] > behind[base] + pause:
                 break
             base = earlier if behind[earlier] < behind[base] else base
         outside = (self.peak > self.peak[base] + math.log(_HEALTHY)) & (self.absmax >= floor)
-        onset = int(outside.argmax())
+        onset = int(outside.argmax()) if outside[: end + 1].any() else end
         before, after = float(self.sizes[:onset].max()), float(self.sizes[end])
         return Rise(self.series, self.measure, int(self.positions[onset]), int(self.positions[end]), before, after)

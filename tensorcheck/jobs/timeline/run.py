@@ -12,10 +12,10 @@ import numpy as np
 from tensorcheck.checks.values import Examined
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.inventory import Fate, Item
-from tensorcheck.core.report import Finding, Report
+from tensorcheck.core.report import Finding
 from tensorcheck.core.wide import Number
 from tensorcheck.jobs.inputs import Inputs
-from tensorcheck.jobs.scan import Scan
+from tensorcheck.jobs.scan import Scanned
 from tensorcheck.jobs.timeline.series import Series
 
 _OF_VALUES = ("unwritten", "no-data", "incomplete", "zero-scale")  # Warnings that speak against a checkpoint.
@@ -74,14 +74,15 @@ class Run:
             self._told.add(subject)
             self.events.append(event)
 
-    def account_for(self, path: str, inputs: Inputs, report: Report[Scan]) -> None:
+    def account_for(self, path: str, inputs: Inputs, scanned: Scanned) -> None:
         """A long run has too many tensors to list: the checkpoint stands for those that were checked."""
+        report, guesses = scanned.report, scanned.guesses  # Those name a flag that only scan has.
         unchecked = (item for item in report.inventory if item.fate in (Fate.FAILED, Fate.NOT_READ))
         self.inventory += [item._replace(file=item.file or path) for item in unchecked]
         if not report.errors:
             self.inventory.append(Item(Fate.CHECKED, path, None))
         unremarkable = set(inputs.empty_files)  # Every checkpoint has its scheduler.pt.
-        self.notes |= dict.fromkeys(note for note in report.notes if note not in unremarkable)
+        self.notes |= dict.fromkeys(note for note in report.notes if note not in unremarkable and note not in guesses)
 
     def add_warnings(self, position: int, findings: Iterable[Finding]) -> None:
         """Those of a scan."""
