@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,6 +12,10 @@ from tensorcheck.core.checksums import Checksum, Run
 from tensorcheck.core.dtypes import Array
 
 PAGE = 4096
+
+
+class Descriptor(Protocol):
+    number: int
 
 
 class Store(ABC):
@@ -34,6 +38,10 @@ class Store(ABC):
         if buffer:
             self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
+
+    def descriptor(self) -> "Descriptor | None":
+        """If the bytes are a local file's. It stays open for as long as it is held."""
+        return None
 
     def prefetch(self, offsets: Iterable[int]) -> None:  # noqa: B027
         """A hint that small reads at these offsets will follow."""
@@ -63,6 +71,7 @@ class Fetcher:
         self._store: Store | None = None
         self._start = self._stop = 0
         self.decoded: tuple[Source, Box, Array] | None = None  # For sources that share one decoded block.
+        self.spills: dict[Source, Source] = {}  # The temporary copies that sources have made of themselves.
         if self._spare:
             self._spare.expect(None)
 
@@ -135,6 +144,11 @@ class Source(ABC):
         return False
 
     @property
+    def grain(self) -> Shape | None:
+        """The shape of the chunks that are decompressed whole, however little of one is read."""
+        return None
+
+    @property
     def records(self) -> "Source | None":
         """For a field of a record: the source of the records. Its fields are read side by side."""
         return None
@@ -159,6 +173,10 @@ class Derived(Source):
     @property
     def sequential(self) -> bool:
         return self.inner.sequential
+
+    @property
+    def grain(self) -> Shape | None:
+        return self.inner.grain
 
 
 class Retiled(Derived):

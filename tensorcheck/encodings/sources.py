@@ -50,6 +50,10 @@ class Transposed(Derived):
     def tile(self) -> Shape:
         return _swapped(self.inner.tile)
 
+    @property
+    def grain(self) -> Shape | None:
+        return self.inner.grain and _swapped(self.inner.grain)
+
     def blocks(self) -> Iterable[Box]:
         return map(_swapped, self.inner.blocks())
 
@@ -141,7 +145,7 @@ class Decoded(Source):
         self.codes, self.table, self.factors = codes, np.ascontiguousarray(table, np.float32), factors
         self.shape, self.per_item = (*codes.shape[:-1], length), itemsize * table.shape[1]
         self.group = factors.block[-1] if factors and factors.block[-1] < length else None
-        self.grain = math.lcm(self.per_item, self.group or 1)
+        self.step = math.lcm(self.per_item, self.group or 1)
 
     @cached_property
     def tile(self) -> Shape:
@@ -151,14 +155,14 @@ class Decoded(Source):
             long = [axis for axis, length in enumerate(tile) if length > 1]
             axis = next((axis for axis in long if tile[axis] < self.shape[axis]), long[0])
             tile[axis] = -(-tile[axis] // 2)
-        return (*tile[:-1], min(-(-tile[-1] // self.grain) * self.grain, self.shape[-1]))
+        return (*tile[:-1], min(-(-tile[-1] // self.step) * self.step, self.shape[-1]))
 
     @property
     def sequential(self) -> bool:
         return self.codes.sequential
 
     def _stored(self, box: Box) -> Box:
-        start = box[-1].start - box[-1].start % self.grain
+        start = box[-1].start - box[-1].start % self.step
         return (*box[:-1], slice(start // self.per_item, -(-box[-1].stop // self.per_item)))
 
     def extent(self, box: Box) -> Extent | None:

@@ -12,7 +12,7 @@ from tensorcheck.measure.engine import Engine, Failure
 from tensorcheck.measure.plan import Job
 from tensorcheck.measure.probes import Measure, Measured, Results, survey, with_gaps
 from tensorcheck.numerics.slices import BySlices, Pieces
-from tensorcheck.numerics.tally import Count, Tally
+from tensorcheck.numerics.tally import Count, Counted
 
 
 class Depth(NamedTuple):
@@ -37,17 +37,18 @@ class _Probes:
         )
 
     def __call__(self, block: Array, box: Box) -> Results:
-        tally = self.count(block, box) if self.count else _Nothing()
-        return Results((self.measure(block, box), tally, self.by_slices(block, box) if self.by_slices else Pieces()))
+        counted = self.count(block, box) if self.count else Counted()
+        return Results((self.measure(block, box), counted, self.by_slices(block, box) if self.by_slices else Pieces()))
 
     def finish(self, tensor: Tensor, results: Results | None) -> Measured:
-        measured, tally, pieces = results or (Measured(), Tally(), Pieces())
+        measured, counted, pieces = results or (Measured(), Counted(), Pieces())
         measured, distribution, slices = with_gaps(measured, tensor), None, None
         gaps = tensor.gaps if tensor.gaps and tensor.gaps.are_values else None
         corner = (1,) * len(tensor.shape)
         if self.count:
+            tally = self.count.tally(counted)
             if gaps:
-                tally = tally.merge(self.count(gaps.fill.reshape(1), ()).repeated(gaps.size))
+                tally = tally.merge(self.count.tally(self.count(gaps.fill.reshape(1), ())).repeated(gaps.size))
             distribution = tally.distribution(measured.stats.low, measured.stats.high)
         if self.by_slices:
             axis = self.by_slices.axis
@@ -56,11 +57,6 @@ class _Probes:
                 fill = self.by_slices(gaps.fill.reshape(corner), boxes.whole(corner)).joined(axis, 1)
                 slices = slices.with_fill(fill, tensor.size // tensor.shape[axis])
         return Measured(measured.stats, measured.suspect, distribution, slices)
-
-
-class _Nothing:
-    def merge(self, other: "_Nothing") -> "_Nothing":
-        return self
 
 
 def study(tensors: Sequence[Tensor], engine: Engine, depth: Depth) -> list[Measured | Failure]:

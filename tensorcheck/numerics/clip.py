@@ -1,12 +1,13 @@
 """Clamping and scaling of blocks."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorcheck.core.boxes import Box
-from tensorcheck.core.dtypes import Array, DType
+from tensorcheck.core.boxes import Box, Shape
+from tensorcheck.core.dtypes import E8M0, Array, DType
 from tensorcheck.core.errors import UsageError
 from tensorcheck.numerics import kernels
 from tensorcheck.numerics.cast import encode
@@ -72,13 +73,39 @@ def real_parts(values: Array) -> Array:
     return flat(values).view(values.real.dtype).reshape(*values.shape, 2 if values.dtype.kind == "c" else 1)
 
 
+class Lines(NamedTuple):
+    """A block of narrow floats as a matrix, whose rows (axis 0) or columns (axis 1) each have one scale."""
+
+    codes: Array
+    dtype: DType
+    axis: int
+
+    @staticmethod
+    def of(block: Array, dtype: DType, kept: Shape) -> "Lines | None":
+        """`kept` has the length 1 along each axis that shares a scale. None unless those are the last, or the first."""
+        if not (dtype.narrow and dtype.kind == "float" and dtype is not E8M0 and block.size):
+            return None
+        kept, count = (1,) * (block.ndim - len(kept)) + kept, math.prod(kept)
+        varies = [length > 1 for length, whole in zip(kept, block.shape, strict=True) if whole > 1]
+        if varies == sorted(varies, reverse=True):
+            return Lines(flat(block).reshape(count, -1), dtype, 0)
+        return Lines(flat(block).reshape(-1, count), dtype, 1) if varies == sorted(varies) else None
+
+    def scaled(self, factors: Array, squares: Array) -> Array:
+        out, width = np.empty_like(self.codes), self.codes.shape[1]
+        kernels.active.rescale(self.codes, out, flat(factors), squares, width, self.axis, self.dtype.layout)
+        return out
+
+
 @np.errstate(under="ignore")
 def rescale(block: Array, dtype: DType, scale: Scale) -> Array:
     """Multiplies in float64 or wider, and rounds to nearest."""
+    if lines := Lines.of(block, dtype, scale.fraction.shape):
+        return lines.scaled(scale.factor, np.empty(0)).reshape(block.shape)
     parts = real_parts(decode(block, dtype))
     if parts.dtype == np.float32 and scale.fraction.size == 1:
         scaled = np.empty(parts.shape, np.float32)
-        kernels.active.scale(parts, scaled, scale.factor.item())
+        kernels.active.multiply(parts, scaled, scale.factor.item())
     elif scale.shift.min() > -1000:
         scaled = (parts * scale.factor[..., None]).astype(parts.dtype, copy=False)
     else:

@@ -15,6 +15,16 @@ NONFINITE_KINDS = ("nan", "+inf", "-inf")
 
 def flat(block: Array) -> Array:
     """The values in C order, in one piece of memory. It copies only if it must."""
+    if (
+        not block.flags.c_contiguous
+        and block.flags.f_contiguous
+        and block.dtype.kind in "biufc"
+        and block.itemsize <= 16
+    ):
+        # NumPy's own copy would miss the cache at every value.
+        turned = np.empty((*block.shape[-2::-1], block.shape[-1]), block.dtype)
+        kernels.active.transpose(block.T, turned, block.size // block.shape[-1], block.itemsize)
+        block = turned.transpose(*reversed(range(block.ndim - 1)), block.ndim - 1)
     return np.ascontiguousarray(block).reshape(-1)
 
 

@@ -68,6 +68,17 @@ class Difference(NamedTuple):
     def total(self) -> int:
         return self.over.total + self.unmatched.total + self.gaps.total
 
+    def repeated(self, times: int) -> "Difference":
+        over, unmatched, gaps = (
+            Marks(each.total * times, each.first) for each in (self.over, self.unmatched, self.gaps)
+        )
+        error, reference, own = (
+            Norm(each.squares * times, each.exponent) for each in (self.error, self.reference, self.own)
+        )
+        return Difference(
+            over, unmatched, self.shared * times, self.absolute, self.relative, error, reference, own, gaps
+        )
+
     def merge(self, other: "Difference") -> "Difference":
         pairs: Any = zip(self, other, strict=True)
         return Difference(*(mine + theirs if type(mine) is int else mine.merge(theirs) for mine, theirs in pairs))

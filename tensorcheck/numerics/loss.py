@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorcheck.core.dtypes import Array, DType, from_numpy
+from tensorcheck.core.dtypes import E8M0, Array, DType, from_numpy
 from tensorcheck.core.wide import Norm, Number
+from tensorcheck.numerics import kernels
 from tensorcheck.numerics.cast import encode
 from tensorcheck.numerics.decode import decode
 from tensorcheck.numerics.stats import measure
@@ -29,15 +30,30 @@ class Loss(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def loss_of(values: Array, target: DType, scale: float = 1) -> Loss:
-    """For flat, decoded values, divided by `scale` for storage. The error of an overflow is that of saturating it."""
+def loss_of(values: Array, target: DType, scale: float = 1, counts: Array | None = None) -> Loss:
+    """For flat, decoded values, divided by `scale` for storage. The error of an overflow is that of saturating it.
+
+    With `counts`, each value stands for so many.
+    """
+    if (
+        counts is None
+        and values.dtype == np.float32
+        and target.narrow
+        and target.kind == "float"
+        and target is not E8M0
+    ):
+        overflow, flushed, squares, largest = kernels.active.loss(values, target.layout, scale)
+        return Loss(overflow, flushed, Norm(squares), largest)
+
+    def count(marked: Array | None) -> int:
+        return 0 if marked is None else int(np.count_nonzero(marked) if counts is None else counts[marked].sum())
+
     converted = encode(values if scale == 1 else values / np.float64(scale), target, saturate=True)
     back = decode(converted.block, target)
-    flushed = int(np.count_nonzero((back == 0) & (values != 0)))
-    # The difference between a float32 and its rounding is exact in float32.
-    exact_in = np.float32 if values.dtype == back.dtype == np.float32 and scale == 1 else np.float64
-    kind = np.result_type(values, back, exact_in)
-    errors = np.subtract(back if scale == 1 else back * np.float64(scale), values, dtype=kind)
+    errors = np.subtract(
+        back if scale == 1 else back * np.float64(scale), values, dtype=np.result_type(values, back, float)
+    )
     stats = measure(errors, from_numpy(errors.dtype))  # type: ignore[arg-type]
-    beyond, imaginary = (0 if mask is None else int(np.count_nonzero(mask)) for mask in converted[1:])
-    return Loss(beyond + imaginary, flushed, stats.norm, stats.absmax, imaginary)
+    error = stats.norm if counts is None else measure(errors * np.sqrt(counts), from_numpy(errors.dtype)).norm  # type: ignore[arg-type]
+    imaginary = count(converted.imaginary)
+    return Loss(count(converted.beyond) + imaginary, count((back == 0) & (values != 0)), error, stats.absmax, imaginary)

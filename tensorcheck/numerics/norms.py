@@ -11,7 +11,8 @@ from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.wide import Norm
-from tensorcheck.numerics.clip import Scale, real_parts
+from tensorcheck.numerics.clip import Lines, Scale, real_parts, rescale
+from tensorcheck.numerics.decode import decode
 
 _NO_EXPONENT = -(1 << 20)
 
@@ -59,8 +60,31 @@ def slice_norms(values: Array, axes: Collection[int], box: Box | None = None) ->
     squares = np.square(parts, dtype=np.result_type(parts, np.float64)).sum(reduced, keepdims=True).astype(float)
     if parts.itemsize <= 4:
         exponent = np.zeros(squares.shape, int)
-    kept = tuple(slice(0, 1) if axis in axes else side for axis, side in enumerate(box or boxes.whole(values.shape)))
-    return Norms(squares[..., 0], exponent[..., 0], kept)
+    return Norms(squares[..., 0], exponent[..., 0], _kept(box or boxes.whole(values.shape), axes))
+
+
+def _kept(box: Box, axes: Collection[int]) -> Box:
+    return tuple(slice(0, 1) if axis in axes else side for axis, side in enumerate(box))
+
+
+def stored_norms(
+    block: Array, dtype: DType, axes: Collection[int], box: Box, scale: Scale | None = None, wanted: Array | bool = True
+) -> Norms:
+    """Of a block's slices, as it is or as a scale would store it. NaN counts as 0, and so may a slice not `wanted`."""
+    kept = _kept(box, axes)
+    shape = boxes.shape_of(kept)
+    is_one_each = scale is None or np.broadcast_shapes(scale.fraction.shape, shape) == shape
+    if is_one_each and (lines := Lines.of(block, dtype, shape)):
+        factors, squares = np.broadcast_to(scale.factor if scale else 1.0, shape), np.zeros(shape)
+        lines.scaled(factors if lines.axis else np.where(wanted, factors, -1), squares.reshape(-1))
+        return Norms(squares, np.zeros(shape, int), kept)
+    values = decode(rescale(block, dtype, scale) if scale else block, dtype)
+    norms = slice_norms(values, axes, box)
+    return slice_norms(without_nan(values), axes, box) if np.isnan(norms.squares).any() else norms
+
+
+def without_nan(values: Array) -> Array:
+    return np.where(np.isnan(values), values.dtype.type(0), values)
 
 
 class Fit:
@@ -88,13 +112,13 @@ class Fit:
         coarse_below = 8 * math.sqrt(size) * max(dtype.smallest_normal for dtype in dtypes)
         measure = measure or any(dtype.narrow for dtype in dtypes) or bool(np.any(bound < coarse_below))
         # A bound that varies within a slice limits no one norm, so there is nothing to measure.
-        self._searching = self.over & (bound > 0) & (measure and self.over.size == norms.squares.size)
+        self.searching = self.over & (bound > 0) & (measure and self.over.size == norms.squares.size)
         self._trial = np.where(self.over, 1 - margin, 1)
         self._fits, self._exceeds, self._tries = np.zeros(self.over.shape), self._trial, 0
 
     @property
     def done(self) -> bool:
-        return not self._searching.any()
+        return not self.searching.any()
 
     @property
     def scale(self) -> Scale:
@@ -114,5 +138,5 @@ class Fit:
         good = (fits & ((ratio > self.CLOSE_ENOUGH) | (self._tries == 1))) | (found & (self._tries >= self.USUAL_TRIES))
         lowered = self._trial * np.maximum((1 - 5e-6 * 5.0**self._tries) / ratio, 0.5)
         following = np.where(good, self._fits, np.where(found, (self._fits + self._exceeds) / 2, lowered))
-        self._trial = np.where(self._searching, following, self._trial)
-        self._searching = self._searching & ~good
+        self._trial = np.where(self.searching, following, self._trial)
+        self.searching = self.searching & ~good

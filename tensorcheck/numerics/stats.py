@@ -125,6 +125,10 @@ def measure(block: Array, dtype: DType, missing: Array | None = None) -> Stats:
         if dtype is not FLOAT64 or not stats.absmax or SAFE_LOW < stats.absmax < SAFE_HIGH:
             return stats
     values = decode(block, dtype).reshape(-1)
+    if dtype.kind == "complex" and dtype.bits in (64, 128):
+        moduli = np.empty(values.size)
+        if not kernels.active.moduli(values, moduli):
+            return Stats(*kernels.active.scan(moduli, FLOAT64.layout))
     if dtype is BOOL:
         values = (values.view(np.uint8) != 0).view(np.uint8)
     if not dtype.inexact:

@@ -1,8 +1,7 @@
-"""How often each value occurs. A type of up to 16 bits has so few that this says all about a tensor but their order."""
+"""How often each value occurs, for quantiles and histograms."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import BFLOAT16, BOOL, FLOAT32, Array, DType
 from tensorcheck.core.wide import Number
-from tensorcheck.numerics import kernels
+from tensorcheck.numerics.census import Census, Counts, is_small
 from tensorcheck.numerics.decode import decode, is_missing, to_number
 
 QUANTILES = ("0.001", "0.01", "0.25", "0.5", "0.75", "0.99", "0.999")
@@ -59,39 +58,28 @@ class Tally(NamedTuple):
         return Distribution(dict(zip(exponents.values.tolist(), exponents.counts.tolist(), strict=True)), quantiles)
 
 
-def is_small(dtype: DType) -> bool:
-    return dtype.kind != "complex" and dtype.storage.itemsize <= 2
+class Counted(NamedTuple):
+    """Bit patterns add up quickly. Blocks that they do not suit are tallied by value."""
+
+    patterns: Counts | None = None
+    tally: Tally = Tally()
+
+    def merge(self, other: "Counted") -> "Counted":
+        both = self.patterns and other.patterns and self.patterns.merge(other.patterns)
+        tally = self.tally.merge(other.tally) if other.tally.values.size else self.tally
+        return Counted(both or self.patterns or other.patterns, tally)
 
 
-@cache
-def every_pattern(dtype: DType) -> Array:
-    """Of a small type, as a block."""
-    size = dtype.storage.itemsize
-    return np.arange(1 << 8 * size).astype(f"u{size}").view(dtype.storage)
-
-
-@cache
-def _every_value(dtype: DType) -> Array:
-    patterns = every_pattern(dtype)
-    return (patterns.view(np.uint8) != 0 if dtype is BOOL else decode(patterns, dtype)).astype(np.float32)
-
-
-def count_patterns(block: Array) -> Array:
-    counts = np.zeros(256 if block.itemsize == 1 else 1 << 16, np.uint32)
-    kernels.active.tally(np.ascontiguousarray(block.ravel("K")), counts, block.itemsize)
-    return counts
-
-
-def _of_patterns(counts: Array, dtype: DType) -> Tally:
-    present = np.flatnonzero(counts != 0)
-    values = _every_value(dtype)[present]
+def _of_census(census: Census) -> Tally:
+    patterns, dtype = census.patterns, census.dtype
+    values = (patterns.view(np.uint8) != 0 if dtype is BOOL else decode(patterns, dtype)).astype(np.float32)
     finite = np.isfinite(values)
-    return Tally.of(values[finite], counts[present[finite]])
+    return Tally.of(values[finite], census.counts[finite].astype(np.int64))
 
 
-def _has_subnormals(block: Array, counts: Array) -> bool:
+def _has_subnormals(block: Array, counts: Counts) -> bool:
     """Float32's would lose their leading bits among bfloat16's."""
-    lowest = counts.reshape(2, -1)[:, : _KEPT // 2].sum()
+    lowest = counts.table.reshape(2, -1)[:, : _KEPT // 2].sum()
     return bool(lowest) and lowest > block.size - np.count_nonzero(block)
 
 
@@ -104,21 +92,28 @@ class Count:
     size: int  # The whole tensor's.
 
     @np.errstate(all="ignore")
-    def __call__(self, block: Array, box: Box) -> Tally:
+    def __call__(self, block: Array, box: Box) -> Counted:
         if self.missing is not None:
             block = block[~is_missing(block, self.missing)]
         if self.size > _FEW and is_small(self.dtype):
-            return _of_patterns(count_patterns(block), self.dtype)
-        if self.size > _FEW and self.dtype is FLOAT32 and not _has_subnormals(block, counts := count_patterns(block)):
-            return _of_patterns(counts, BFLOAT16)
+            return Counted(Counts.of(block))
+        if self.size > _FEW and self.dtype is FLOAT32 and not _has_subnormals(block, counts := Counts.of(block)):
+            return Counted(counts)
         values = decode(block, self.dtype).ravel("K")
         values = values[np.isfinite(values)]
         values = values.astype(np.result_type(values, np.float64))
         if self.dtype.kind == "complex":
             values = np.minimum(np.abs(values), np.finfo(values.dtype).max)
         if self.size <= _FEW or not values.size:
-            return Tally(*np.unique(values, return_counts=True))
-        return _by_leading_bits(values)
+            return Counted(tally=Tally(*np.unique(values, return_counts=True)))
+        return Counted(tally=_by_leading_bits(values))
+
+    def tally(self, counted: Counted) -> Tally:
+        if counted.patterns is None:
+            return counted.tally
+        return _of_census(counted.patterns.census(BFLOAT16 if self.dtype is FLOAT32 else self.dtype)).merge(
+            counted.tally
+        )
 
 
 def _by_leading_bits(values: Array) -> Tally:

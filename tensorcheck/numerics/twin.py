@@ -5,6 +5,7 @@ Arrays are C-contiguous, and flat unless said otherwise.
 
 import ctypes
 import math
+import os
 from functools import cache
 from typing import Any
 
@@ -127,7 +128,7 @@ def narrow(values: Array, out: Array, layout: Layout, beyond: int) -> int:
 
 
 @np.errstate(all="ignore")
-def scale(values: Array, out: Array, factor: float) -> None:
+def multiply(values: Array, out: Array, factor: float) -> None:
     """Multiplies float32 values in float64."""
     np.multiply(values, factor, out=out, dtype=np.float64, casting="same_kind")
 
@@ -141,6 +142,91 @@ def dequantize(codes: Array, out: Array, table: Array, scales: Array, zeros: Arr
     for factors, apply in ((zeros, np.subtract), (scales, np.multiply)):
         spread = np.repeat(factors.reshape(len(rows), -1), group, axis=1)[:, :width]
         apply(rows[:, : spread.shape[1]], spread, out=rows[:, : spread.shape[1]])
+
+
+@np.errstate(all="ignore")
+def rescale(codes: Array, out: Array, factors: Array, squares: Array, width: int, axis: int, layout: Layout) -> None:
+    """For narrow floats in rows of `width`, with a factor for each row (axis 0) or column (axis 1). Unless `squares` is
+    empty, adds to it the sum for each of the finite results. A row whose factor is negative is passed over."""
+    bits, table = f"u{codes.itemsize}", decoding_table(layout)
+    chosen = slice(None) if axis else factors >= 0
+    scaled = table[codes.view(bits).reshape(-1, width)[chosen]] * np.expand_dims(factors[chosen], 1 - axis)
+    stored = np.empty(scaled.shape, bits)
+    narrow(scaled.astype(np.float32), stored, layout, layout.largest)
+    out.view(bits).reshape(-1, width)[chosen] = stored
+    if squares.size:
+        squares[chosen] += np.square(np.nan_to_num(table[stored], posinf=0, neginf=0), dtype=float).sum(1 - axis)
+
+
+@np.errstate(all="ignore")
+def loss(values: Array, layout: Layout, scale: float) -> tuple[int, int, float, float]:
+    """For float32 that is stored as narrow floats times `scale`: how many overflow, how many become zero, and the
+    sum of squares and the largest of the finite errors."""
+    codes: Array = np.empty(values.size, np.uint8 if layout.bits <= 8 else np.uint16)
+    overflows = narrow((values * np.float64(1 / scale)).astype(np.float32), codes, layout, layout.largest)
+    back = decoding_table(layout)[codes]
+    errors = np.nan_to_num(np.abs(back * np.float64(scale) - values), posinf=0)
+    return (
+        overflows,
+        int(((back == 0) & (values != 0)).sum()),
+        float(np.square(errors).sum()),
+        float(errors.max(initial=0)),
+    )
+
+
+@np.errstate(all="ignore")
+def moduli(values: Array, out: Array) -> int:
+    """Of complex64 or complex128, as float64. Counts the parts for which that may not do: those that are not finite,
+    are subnormal, or have squares that could leave float64's range."""
+    parts = np.abs(values.reshape(-1).view(values.real.dtype)).astype(np.float64)
+    np.sqrt(np.square(parts[::2]) + np.square(parts[1::2]), out=out)
+    low = 2.0**-126 if values.itemsize == 8 else 2.0**-400
+    return int((((parts < low) & (parts != 0)) | ~(parts < 2.0**399)).sum())
+
+
+@np.errstate(all="ignore")
+def ggml(stored: Array, out: Array, size: int) -> None:
+    """Decodes Q4_0, Q8_0, Q4_K, Q5_K or Q6_K, which have blocks of 18, 34, 144, 176 and 210 bytes."""
+    blocks = stored.reshape(-1).view(np.uint8).reshape(-1, size)
+
+    def half(at: int) -> Array:
+        return blocks[:, at : at + 2].copy().view("<f2").astype(np.float32)[..., None]
+
+    def fields(start: int, stop: int, bits: int, run: int) -> Array:
+        """Each run of bytes gives all its lowest fields, then all the next ones."""
+        shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+        runs = blocks[:, start:stop].reshape(len(blocks), -1, 1, run)
+        return np.asarray(runs >> shifts & (1 << bits) - 1).reshape(len(blocks), -1, 16).view(np.int8)
+
+    if size == 18:
+        values = half(0) * (fields(2, 18, 4, 16) - 8)
+    elif size == 34:
+        values = half(0) * blocks[:, None, 2:].view(np.int8)
+    elif size == 210:
+        codes = (fields(0, 128, 4, 64) | fields(128, 192, 2, 32) << 4) - 32
+        values = half(208) * blocks[:, 192:208, None].view(np.int8) * codes
+    else:
+        low_scales, low_mins, rest = np.split(blocks[:, 4:16, None], 3, axis=1)
+        scales = np.concatenate([low_scales & 63, rest & 15 | low_scales >> 6 << 4], axis=1)
+        mins = np.concatenate([low_mins & 63, rest >> 4 | low_mins >> 6 << 4], axis=1)
+        codes = fields(size - 128, size, 4, 32) | (fields(16, 48, 1, 32) << 4 if size == 176 else 0)
+        values = half(0) * scales * codes.reshape(-1, 8, 32) - half(2) * mins
+    out.reshape(values.shape)[...] = values
+
+
+def transpose(values: Array, out: Array, width: int, size: int) -> None:
+    """For a matrix in rows of `width` items of `size` bytes."""
+    out.reshape(width, -1)[...] = values.reshape(-1, width).T
+
+
+def gather(descriptor: int, offsets: Array, out: Array) -> int:
+    """Fills `out` with an equal run of bytes from each int64 offset in a file. Returns how many were read whole."""
+    for done, (offset, run) in enumerate(
+        zip(offsets.tolist(), out.view(np.uint8).reshape(offsets.size, -1), strict=True)
+    ):
+        if os.preadv(descriptor, [run.data], offset) < run.size:
+            return done
+    return offsets.size
 
 
 def unshuffle(planes: Array, out: Array, size: int) -> None:

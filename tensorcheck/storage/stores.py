@@ -89,8 +89,11 @@ class LocalFile(Store):
     def __hash__(self) -> int:
         return hash(self.path)
 
+    def descriptor(self) -> _Descriptor:
+        return _descriptor(self.path, self._stamp)
+
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        descriptor = _descriptor(self.path, self._stamp)
+        descriptor = self.descriptor()
         while buffer:
             done = os.preadv(descriptor.number, [buffer], offset)
             if not done:

@@ -14,7 +14,9 @@ def passes(monkeypatch):
     """The labels of the passes that read something."""
     labels, fold = [], Engine.fold
     monkeypatch.setattr(
-        Engine, "fold", lambda self, jobs, label: (jobs and labels.append(label), fold(self, jobs, label))[1]
+        Engine,
+        "fold",
+        lambda self, jobs, label, *rest: (jobs and labels.append(label), fold(self, jobs, label, *rest))[1],
     )
     return labels
 

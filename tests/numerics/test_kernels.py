@@ -6,6 +6,7 @@ import pytest
 
 from tensorcheck.core.dtypes import DTYPES, E8M0
 from tensorcheck.numerics import twin
+from tensorcheck.numerics.decode import flat
 
 NARROW = [d for d in DTYPES.values() if d.kind == "float" and d.narrow and d is not E8M0]
 SCANNED = [
@@ -84,7 +85,7 @@ def test_narrow_equals_its_twin_on_any_bits(kernel, dtype):
 def test_scale_multiplies_in_float64(kernel):
     values = np.float32([3e30, -4e30, 1, 0])
     out = np.empty_like(values)
-    kernel.scale(values, out, 1e-60)
+    kernel.multiply(values, out, 1e-60)
     assert out.tolist() == np.float32([float(value) * 1e-60 for value in values]).tolist()
 
 
@@ -122,3 +123,66 @@ def test_the_peak_is_the_largest_magnitude(kernel, dtype, size):
         expected = np.abs(values).max(initial=0)
         found = np.array(kernel.peak(values.ctypes.data, values.nbytes, values.itemsize), dtype.replace("f", "u"))
         assert np.array_equal(found.view(dtype), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_rescale_rounds_as_ml_dtypes_does(kernel, dtype, axis):
+    random = np.random.default_rng(0)
+    values = random.normal(size=(3, 4101)).astype(dtype.to_numpy())
+    factors = random.random(values.shape[axis])
+    wanted = (values.astype("f8") * np.expand_dims(factors, 1 - axis)).astype("f4").astype(values.dtype)
+    out, squares = np.empty(values.shape, dtype.storage), np.zeros(factors.size)
+    kernel.rescale(unaligned(values.view(dtype.storage).ravel(), 1), out, factors, squares, 4101, axis, dtype.layout)
+    assert out.tobytes() == wanted.tobytes()
+    np.testing.assert_allclose(squares, np.square(wanted.astype("f8")).sum(1 - axis), rtol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("scale", [1, 0.25])
+def test_loss_is_that_of_ml_dtypes_rounding(kernel, dtype, scale):
+    random = np.random.default_rng(0)
+    values = (random.normal(size=5001) * 10 ** random.uniform(-9, 6, 5001)).astype("f4")
+    back = np.clip(values / scale, -dtype.largest, dtype.largest).astype(dtype.to_numpy()).astype("f8")
+    errors, limit = (
+        np.abs(back * scale - values),
+        dtype.largest + 2.0 ** np.floor(np.log2(dtype.largest)) * dtype.epsilon / 2,
+    )
+    wanted = (
+        (np.abs(values.astype("f8")) / scale > limit).sum(),
+        (back == 0).sum(),
+        np.square(errors).sum(),
+        errors.max(),
+    )
+    assert kernel.loss(unaligned(values, 1), dtype.layout, scale) == pytest.approx(wanted, rel=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_moduli_count_what_they_may_get_wrong(kernel, dtype):
+    values, out = np.array([3 + 4j, 0, -5e30 + 12e30j, np.nan, np.finfo(dtype).smallest_subnormal], dtype), np.empty(5)
+    assert kernel.moduli(unaligned(values, 1), out) == 2
+    np.testing.assert_allclose(out[:3], np.abs(values[:3].astype("c16")), rtol=1e-15)
+
+
+@pytest.mark.parametrize("size", [18, 34, 144, 176, 210])
+def test_ggml_equals_its_twin(kernel, size):
+    stored = unaligned(np.random.default_rng(0).integers(0, 256, 501 * size, np.uint8), 1)
+    got, wanted = np.empty((2, 501 * (32 if size < 100 else 256)), np.float32)
+    kernel.ggml(stored, got, size)
+    twin.ggml(stored, wanted, size)
+    np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8", "c16"])
+@pytest.mark.parametrize("shape", [(2, 3), (33, 70), (5, 1, 40, 3)])
+def test_fortran_order_is_turned(kernel, dtype, shape):
+    values = np.random.default_rng(0).integers(0, 200, shape).astype(dtype)
+    assert flat(np.asfortranarray(values)).tobytes() == values.tobytes()
+
+
+def test_gather_stops_at_the_end_of_the_file(kernel):
+    with open("bytes", "w+b", buffering=0) as file:
+        file.write(bytes(range(100)))
+        out = np.zeros(9, np.uint8)
+        assert kernel.gather(file.fileno(), np.array([50, 7, 98]), out) == 2
+    assert out[:6].tolist() == [50, 51, 52, 7, 8, 9]

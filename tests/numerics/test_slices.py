@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tensorcheck.numerics.tally import QUANTILES, count_patterns
+from tensorcheck.numerics.census import Counts
+from tensorcheck.numerics.tally import QUANTILES
 
 
 def assert_slices(by, values, axis):
@@ -77,5 +78,5 @@ def test_quantiles(cli, kernel, dtype, size):
 def test_patterns_are_counted_by_their_leading_bits(kernel, dtype, size):
     values = np.random.default_rng(0).integers(0, 2**32, size).astype(dtype)
     leading = values >> 16 if dtype == "u4" else values
-    counts = count_patterns(values)
+    counts = Counts.of(values).table
     assert counts.tolist() == np.bincount(leading, minlength=counts.size).tolist()

@@ -25,6 +25,16 @@ def test_values_equal_the_packages(cli, name):
     assert "only read" in cli("clip", "a.gguf", "--norm", 1, "--in-place").said
 
 
+@pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"])
+def test_our_decoder_equals_the_packages_on_any_bytes(kernel, name):
+    kind = gguf.GGMLQuantizationType[name]
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    stored, out = np.random.default_rng(0).integers(0, 256, 2000 * size, np.uint8), np.empty(2000 * values, "f4")
+    kernel.ggml(stored, out, size)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(out, gguf.quants.dequantize(stored, kind))
+
+
 def test_a_nan_scale_is_found(cli):
     stored = gguf.quants.quantize(VALUES, gguf.GGMLQuantizationType.Q8_0)
     stored[599, 34:36] = np.float16([np.nan]).view(np.uint8)

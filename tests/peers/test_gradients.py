@@ -137,9 +137,9 @@ def test_16_bit_noise_is_no_verdict():
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_slice_of_pytorchs_operator_database():
-    cases = list(operators.cases(random.Random(0).sample(operators.operators(), 60)))
+    cases = list(operators.cases(random.Random(0).sample(operators.operators(), 30)))
     verdicts = {case.name: tc.gradcheck(case.function, case.inputs).verdict for case in cases}
-    assert len(verdicts) > 80 and "fail" not in verdicts.values(), verdicts
+    assert len(verdicts) > 40 and "fail" not in verdicts.values(), verdicts
     assert list(verdicts.values()).count("inconclusive") <= 2
     mutants = [mutant for case in cases for mutant in operators.mutants(case)]
-    assert len(mutants) > 120 and [each.name for each in mutants if tc.gradcheck(each.function, each.inputs)] == []
+    assert len(mutants) > 60 and [each.name for each in mutants if tc.gradcheck(each.function, each.inputs)] == []

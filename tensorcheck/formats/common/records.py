@@ -98,6 +98,10 @@ class Field(Source):
         return self.parent.tile + self.leaf.shape
 
     @property
+    def grain(self) -> Shape | None:
+        return self.parent.grain and self.parent.grain + self.leaf.shape
+
+    @property
     def records(self) -> Source:
         return self.parent
 

@@ -40,14 +40,17 @@ class ReadableSink(Sink):
 class OutputFile(Store):
     """A file being written. Its parts are claimed one after another, and filled at any time."""
 
-    def __init__(self, descriptor: int, *, lasting: bool) -> None:
-        self.descriptor, self.size, self.path = descriptor, 0, "the output"
+    def __init__(self, number: int, *, lasting: bool) -> None:
+        self.number, self.size, self.path = number, 0, "the output"
         self.lock = threading.RLock()
         self._unsynced = 0 if lasting and hasattr(os, "posix_fadvise") else -math.inf
 
+    def descriptor(self) -> "OutputFile":
+        return self
+
     def claim(self, size: int) -> Region:
         self.size += size
-        os.ftruncate(self.descriptor, self.size)
+        os.ftruncate(self.number, self.size)
         return Region(self, self.size - size, size)
 
     def append(self, content: bytes | Region) -> Region:
@@ -62,16 +65,16 @@ class OutputFile(Store):
         with self.lock:
             self._unsynced += len(data)
             while data:
-                done = os.pwrite(self.descriptor, data, offset)
+                done = os.pwrite(self.number, data, offset)
                 offset, data = offset + done, data[done:]
             if due := self._unsynced > _WRITE_BACK_BYTES:
                 self._unsynced = 0
         if due:  # Starts the disk now, so that the final sync has little left to do.
             start = max(0, offset - 2 * _WRITE_BACK_BYTES)
-            os.posix_fadvise(self.descriptor, start, offset - start, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(self.number, start, offset - start, os.POSIX_FADV_DONTNEED)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if os.preadv(self.descriptor, [buffer], offset) < len(buffer):
+        if os.preadv(self.number, [buffer], offset) < len(buffer):
             raise WriteError("the output shrank while it was written")
 
 

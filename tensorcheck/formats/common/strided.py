@@ -13,8 +13,10 @@ from tensorcheck.core.checksums import Checksum
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Extent, Fetcher, Source, Store
+from tensorcheck.numerics import kernels
 
 _FAR_APART = 1 << 15  # Bytes between rows, above which a read for each is cheaper than one for all.
+_WORTH_A_READ = 1 << 12  # The same, for reads that are made without Python.
 _SMALL_SPAN = 1 << 16  # Bytes within which a tensor is one block, whatever its strides.
 
 
@@ -116,10 +118,31 @@ class Strided(Source):
 
     def _gather(self, box: Box, fetcher: Fetcher) -> Array:
         """Reads a box that cuts across the order on disk, piece by piece."""
+        if (values := self._gather_runs(box, fetcher)) is not None:
+            return values
         out = np.empty(boxes.shape_of(box), self.raw if self.raw.names else self.raw.newbyteorder("="))
         for piece in self.pieces(box):
             out[boxes.within(piece, box)] = self.read(piece, fetcher)
         return out
+
+    def _gather_runs(self, box: Box, fetcher: Fetcher) -> Array | None:
+        """With one read for each unbroken run, if the file is local and they are far enough apart for that to pay."""
+        order, shape, run = slowest_first(self.strides), boxes.shape_of(box), self.raw.itemsize
+        outer = [axis for axis in order if shape[axis] > 1]
+        while outer and self.strides[outer[-1]] == run:
+            run *= shape[outer.pop()]
+        if not outer or self.strides[outer[-1]] < _WORTH_A_READ or not (descriptor := self.store.descriptor()):
+            return None
+        offsets = np.array(self.extent(box)[1], np.int64)
+        if self.checksum:  # One value's run has the engine verify the rest.
+            fetcher.fetch_summing(self.checksum, int(offsets), int(offsets) + self.raw.itemsize)
+        for axis in outer:
+            offsets = offsets[..., None] + np.arange(shape[axis]) * self.strides[axis]
+        out = np.empty([shape[axis] for axis in order], self.raw)
+        if kernels.active.gather(descriptor.number, offsets.reshape(-1), out.reshape(-1).view(np.uint8)) < offsets.size:
+            return None  # An ordinary read will say why.
+        out = out.transpose(np.argsort(order))
+        return out if self.raw.names else to_native(out)
 
 
 class Packed(Source):

@@ -1,4 +1,4 @@
-"""GGUF. The `gguf` package dequantizes. Its reader maps the file and builds every token, so it is not used."""
+"""GGUF. The `gguf` package only decodes the rarer types: its reader maps the file, and builds every token."""
 
 import math
 import os
@@ -14,9 +14,18 @@ from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Extent, Fetcher, Source
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
 from tensorcheck.formats.common.strided import Strided, checked_shape
+from tensorcheck.numerics import kernels
 from tensorcheck.storage.stores import Region, truncated
 
 _PLAIN = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64", 30: "bfloat16"}
+# With the values and the bytes of a block.
+_OWN = {
+    2: ("Q4_0", 32, 18),
+    8: ("Q8_0", 32, 34),
+    12: ("Q4_K", 256, 144),
+    13: ("Q5_K", 256, 176),
+    14: ("Q6_K", 256, 210),
+}
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _TEXT, _ARRAY = 8, 9
 _MOST_SPLITS = 65_535
@@ -108,15 +117,21 @@ def _tensor(name: str, shape: Shape, code: int, data: Region, order: Any) -> tup
         dtype = DTYPES[_PLAIN[code]]
         tensor = Tensor(name, dtype, Strided(data.store, data.start, shape, dtype.storage.newbyteorder(order)))
         return tensor, tensor.nbytes
-    gguf = extras.require("gguf", "gguf", "a quantized tensor")
-    if code not in gguf.GGML_QUANT_SIZES or order == ">":
-        raise ReadError(f"the quantization type {code} is not known to the gguf package, or is big-endian")
-    group, size = gguf.GGML_QUANT_SIZES[code]
+    if order == ">":
+        raise ReadError("big-endian quantized tensors are not read")
+    kind, group, size = _OWN.get(code) or _from_package(code)
     if not shape or shape[-1] % group:
         raise ReadError(f"corrupt: its rows are no multiple of {group} values")
     stored = Strided(data.store, data.start, (*shape[:-1], shape[-1] // group), np.dtype(f"V{size}"))
-    tensor = Tensor(name, FLOAT32, Dequantized(stored, code, group), stored_as=gguf.GGMLQuantizationType(code).name)
+    tensor = Tensor(name, FLOAT32, Dequantized(stored, code, group), stored_as=kind)
     return tensor, math.prod(stored.shape) * size
+
+
+def _from_package(code: int) -> tuple[str, int, int]:
+    gguf = extras.require("gguf", "gguf", f"the quantization type {code}")
+    if code not in gguf.GGML_QUANT_SIZES:
+        raise ReadError(f"the quantization type {code} is not known to the gguf package")
+    return gguf.GGMLQuantizationType(code).name, *gguf.GGML_QUANT_SIZES[code]
 
 
 class Dequantized(Source):
@@ -135,16 +150,21 @@ class Dequantized(Source):
     def extent(self, box: Box) -> Extent:
         return self.stored.extent(self._groups(box))
 
-    @np.errstate(all="ignore")
     def read(self, box: Box, fetcher: Fetcher) -> Array:
+        stored = np.ascontiguousarray(self.stored.read(self._groups(box), fetcher))
+        values, first = self._decoded(stored).reshape(*stored.shape[:-1], -1), box[-1].start % self.group
+        return values[..., first : first + box[-1].stop - box[-1].start]
+
+    @np.errstate(all="ignore")
+    def _decoded(self, stored: Array) -> Array:
+        if self.code in _OWN:
+            values = np.empty(stored.size * self.group, np.float32)
+            kernels.active.ggml(stored.view(np.uint8), values, stored.itemsize)
+            return values
         import gguf
 
-        stored = np.ascontiguousarray(self.stored.read(self._groups(box), fetcher))
         try:
             values = gguf.quants.dequantize(stored.view(np.uint8).reshape(1, -1), gguf.GGMLQuantizationType(self.code))
         except NotImplementedError as error:
             raise ReadError(f"the gguf package cannot dequantize it: {error}") from error
-        first = box[-1].start % self.group
-        return np.asarray(
-            values.reshape(*stored.shape[:-1], -1)[..., first : first + box[-1].stop - box[-1].start], np.float32
-        )
+        return np.asarray(values, np.float32)

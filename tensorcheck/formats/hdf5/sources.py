@@ -45,6 +45,10 @@ class Dataset(Source):
     def tile(self) -> Shape:
         return boxes.tile_of(self.shape, self.raw.itemsize, self.chunk)
 
+    @property
+    def grain(self) -> Shape | None:
+        return self.chunk
+
     def blocks(self) -> Iterable[Box]:
         if self.written is None:
             return super().blocks()

@@ -46,12 +46,17 @@ def _codec_names(metadata: Any) -> Iterator[str]:
 class Chunks(Source):
     def __init__(self, folder: str, inner: str, array: Any) -> None:
         self.folder, self.inner, self.shape = folder, inner, checked_shape(array.shape)
+        self._chunk: Shape = tuple(array.chunks)
         self._tile = boxes.tile_of(self.shape, array.dtype.itemsize, array.chunks)
         self.stored: list[Box] | None = None  # Where only part of it is.
 
     @property
     def tile(self) -> Shape:
         return self._tile
+
+    @property
+    def grain(self) -> Shape:
+        return self._chunk
 
     def blocks(self) -> Iterable[Box]:
         if self.stored is None:

@@ -9,13 +9,14 @@ from tensorcheck.checks.differences import Compared, Labelled, Unpaired
 from tensorcheck.checks.policy import DiffPolicy, Policy, Tolerances
 from tensorcheck.checks.table import conclude, judge
 from tensorcheck.core import globs, locations, words
+from tensorcheck.core.boxes import Box
 from tensorcheck.core.inventory import Fate, Item, failed, having
 from tensorcheck.core.report import Report
 from tensorcheck.core.selection import Selected, Selection
 from tensorcheck.core.tensor import Labels
 from tensorcheck.jobs.diff import ties
 from tensorcheck.jobs.diff.names import Rename, Side, by_name, prefix_advice
-from tensorcheck.jobs.diff.pair import Pair
+from tensorcheck.jobs.diff.pair import Blocks, Gap, Pair
 from tensorcheck.jobs.diff.results import Diff, DiffTotals, entry_of
 from tensorcheck.jobs.inputs import open_paths
 from tensorcheck.measure.engine import Engine, Failure
@@ -145,9 +146,15 @@ def _compare(
             work = partial(difference, types, *terms)
             if any(fill is not None for fill in missing):
                 work = partial(difference_around_gaps, types, missing, *terms)
-            jobs[name] = Job(Pair(a.tensor, b.tensor), work, a.tensor.nbytes + b.tensor.nbytes)
+            pair = Pair(a.tensor, b.tensor)
+            work = partial(_standing_for_gap, work, pair.gap) if pair.gap else work
+            jobs[name] = Job(pair, work, a.tensor.nbytes + b.tensor.nbytes)
     results = engine.fold(list(jobs.values()), "Comparing")
     return {name: result or Difference() for name, result in zip(jobs, results, strict=True)}
+
+
+def _standing_for_gap(work: Callable[[Blocks, Box], Difference], gap: Gap, blocks: Blocks, box: Box) -> Difference:
+    return work(blocks, box).repeated(gap.size if box == gap.box else 1)
 
 
 def _labelled(compared: Sequence[Compared]) -> Iterator[Labelled]:

@@ -16,12 +16,16 @@ from tensorcheck.core.packing import Packing
 from tensorcheck.core.selection import Selected
 from tensorcheck.core.source import Derived, Fetcher, Retiled, Source
 from tensorcheck.core.tensor import Tensor
+from tensorcheck.formats.common.spill import readable_in
 from tensorcheck.measure.probes import Measure, Measured
+from tensorcheck.numerics.census import Census, Counts, is_small
 from tensorcheck.numerics.decode import is_missing
 
 Answer = TypeVar("Answer", covariant=True)
 
 Change = Callable[[Array, Box], tuple[Array, Sequence[Array | None]]]  # Also marks values, for each to be counted.
+
+_WORTH_A_CENSUS = 1 << 14  # Values.
 
 
 class Keeps(IntEnum):
@@ -37,8 +41,9 @@ class Question(Generic[Answer]):
     """A probe of a flow's values."""
 
     flow: "Flow"
-    probe: Callable[[Array, Box], Answer]
+    probe: Callable[[Array, Box], Any]
     empty: Answer  # For a tensor with no blocks.
+    finish: Callable[[Any], Answer] | None = None  # Makes the answer of a large result, as soon as that is whole.
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +87,14 @@ class Flow:
         """Steps that ask for it at the same point share it."""
         return Question(self, Measure(self.dtype, self.missing), Measured())
 
+    @property
+    def is_worth_a_census(self) -> bool:
+        return self.dtype.narrow and is_small(self.dtype) and self.tensor.size >= _WORTH_A_CENSUS
+
+    def census(self) -> Question[Census]:
+        empty = Census(self.dtype, np.empty(0, self.dtype.storage), np.empty(0, int))
+        return Question(self, Counts.of, empty, lambda counts: counts.census(self.dtype, self.missing))
+
     def changed(
         self,
         rule: object,
@@ -104,7 +117,7 @@ class Flow:
         tile = self.tile or (wish and boxes.common_tile(wish, tensor.source.tile)) or tensor.source.tile
         dense = tensor.gaps and tensor.gaps.are_values
         usual = tile == tensor.source.tile or (tensor.gaps and not self.tile)
-        return tensor.source if usual and not dense else Retiled(tensor.source, tile)
+        return tensor.source if usual and not dense else Retiled(readable_in(tensor, tile), tile)
 
     def snapshot(self) -> Tensor:
         """The tensor as it is after the changes so far."""

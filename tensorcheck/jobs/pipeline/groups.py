@@ -1,7 +1,7 @@
 """Tensors under one bound: measures their norms, as they are or as a scale would store them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,17 +14,13 @@ from tensorcheck.core.wide import Norm
 from tensorcheck.jobs.pipeline.flow import Flow, Question, without_missing
 from tensorcheck.jobs.pipeline.readings import Readings
 from tensorcheck.measure.probes import Measured
+from tensorcheck.numerics.census import Census
 from tensorcheck.numerics.clip import Scale, rescale
 from tensorcheck.numerics.decode import decode
-from tensorcheck.numerics.norms import Fit, Norms, slice_norms
+from tensorcheck.numerics.norms import Fit, Norms, slice_norms, stored_norms, without_nan
 from tensorcheck.numerics.stats import measure
 
 Axes = tuple[int, ...]
-
-
-def present_values(block: Array, dtype: DType, nan_is_fill: bool) -> Array:
-    values = decode(block, dtype)
-    return np.where(np.isnan(values), values.dtype.type(0), values) if nan_is_fill else values
 
 
 @dataclass(frozen=True)
@@ -33,20 +29,20 @@ class Gauge:
 
     dtype: DType
     missing: Array | None
-    nan_is_fill: bool
     axes: Axes | None
     stands_for: Callable[[Array, Axes], Array] | None
     scale: Scale | None = None
 
     def __call__(self, block: Array, box: Box) -> Norm | Norms:
-        block = without_missing(block, self.missing)
-        if self.scale:
-            block = rescale(block, self.dtype, self.scale.window(box))
-        if self.axes is None and not self.stands_for:
+        block, scale = without_missing(block, self.missing), self.scale and self.scale.window(box)
+        if self.axes is not None and not self.stands_for:
+            return stored_norms(block, self.dtype, self.axes, box, scale)
+        if scale:
+            block = rescale(block, self.dtype, scale)
+        if not self.stands_for:
             return measure(block, self.dtype).norm
-        values = present_values(block, self.dtype, self.nan_is_fill)
         axes = tuple(range(block.ndim)) if self.axes is None else self.axes
-        norms = slice_norms(self.stands_for(values, axes) if self.stands_for else values, axes, box)
+        norms = slice_norms(self.stands_for(without_nan(decode(block, self.dtype)), axes), axes, box)
         return Norm(norms.squares.item(), norms.exponent.item()) if self.axes is None else norms
 
 
@@ -58,19 +54,30 @@ class Group:
     bound: Array
     axes: Axes | None = None
     scale: Scale | None = None  # With one, the norms are those that it would store.
+    censuses: Mapping[Flow, Question[Census]] = field(default_factory=dict)  # They give that with no further pass.
+
+    def with_censuses(self) -> "Group":
+        if self.axes is not None or self.bound.size > 1:
+            return self
+        return replace(
+            self,
+            censuses={flow: flow.census() for flow in self.flows if flow.is_worth_a_census and not flow.stands_for},
+        )
 
     @cached_property
     def questions(self) -> list[Question[Any]]:
-        return [self._question(flow) for flow in self.flows]
+        return [self._question(flow) for flow in self.flows if not (self.scale and flow in self.censuses)]
 
     def _question(self, flow: Flow) -> Question[Any]:
         if self.scale or flow.stands_for or self.axes is not None:
-            gauge = Gauge(flow.dtype, flow.missing, flow.tensor.nan_is_fill, self.axes, flow.stands_for, self.scale)
+            gauge = Gauge(flow.dtype, flow.missing, self.axes, flow.stands_for, self.scale)
             return Question(flow, gauge, Norm())
         return flow.measurement
 
     def norms(self, readings: Readings) -> Norms:
         answers = [readings[question] for question in self.questions]
+        if self.scale:
+            answers += [_stored_norm(readings[each], self.scale) for each in self.censuses.values()]
         if isinstance(answers[0], Norms):
             return answers[0]
         return Norms.of(Norm.over(each.stats if isinstance(each, Measured) else each for each in answers))
@@ -83,4 +90,9 @@ class Group:
 
     def moved_to(self, flows: Mapping[Selected, Flow]) -> "Group":
         """The same tensors, at another point of the pipeline."""
-        return replace(self, flows=[flows[flow.each] for flow in self.flows])
+        return replace(self, flows=[flows[flow.each] for flow in self.flows], censuses={})
+
+
+def _stored_norm(census: Census, scale: Scale) -> Norm:
+    stored = decode(rescale(census.patterns, census.dtype, Scale(*map(np.squeeze, scale))), census.dtype)
+    return Norm(float((np.square(without_nan(stored), dtype=float) * census.counts).sum()))

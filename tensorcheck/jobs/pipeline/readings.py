@@ -14,6 +14,7 @@ from tensorcheck.core.selection import Selected
 from tensorcheck.core.source import Retiled
 from tensorcheck.core.tensor import Tensor
 from tensorcheck.formats.common.sinks import Sink
+from tensorcheck.formats.common.spill import readable_in
 from tensorcheck.jobs.examine import Subject, examine
 from tensorcheck.jobs.pipeline.flow import Change, Flow, Question
 from tensorcheck.measure.engine import Engine, Failure
@@ -117,7 +118,14 @@ class Readings:
             source = flow.source(wish=sink.tile if sink else None)
             jobs[flow.tensor] = Job(source, _Work(flow.changes, probes, sink), flow.tensor.nbytes)
         jobs.update(copies)
-        results = dict(zip(jobs, self.engine.fold(list(jobs.values()), label), strict=True))
+
+        def finish(position: int, result: Results | None) -> Any:
+            if result is None or position >= len(flows):
+                return result
+            pairs = zip(asked.get(flows[position].each, ()), result[0], strict=True)
+            return [question.finish(found) if question.finish else found for question, found in pairs], result[1]
+
+        results = dict(zip(jobs, self.engine.fold(list(jobs.values()), label, finish), strict=True))
         self.visited.update(flow.each for flow in flows)
         if failures := {tensor: result.message for tensor, result in results.items() if type(result) is Failure}:
             raise Unreadable(failures)
@@ -133,4 +141,4 @@ def _copy(tensor: Tensor, tied: Flow | None, sink: Sink) -> Job:
     if tied:
         return Job(tied.source(tensor, sink.tile), _Work(tied.changes, (), sink), tensor.nbytes)
     tile = boxes.common_tile(tensor.source.tile, sink.tile or tensor.source.tile)
-    return Job(Retiled(tensor.source, tile), _Work((), (), sink), tensor.nbytes)
+    return Job(Retiled(readable_in(tensor, tile), tile), _Work((), (), sink), tensor.nbytes)

@@ -141,7 +141,7 @@ class _Curve:
         return float(self.peak[end] - self.peak[start]) / (end - start)
 
     def _dated(self, start: int, end: int, floor: float) -> Rise:
-        """Goes back for as long as it grew at a fair share of its rate, and in a field across the pauses of an oscillation."""
+        """Goes back for as long as it grew at a fair share of its rate. A field may pause, as it oscillates."""
         rate = min(_STILL_GROWING * self._rate(start, end), math.log(_BEFORE_NAN))
         pause = 0 if self.series.is_learned or end == start + 1 else math.log(2)
         behind, base = self.peak[:end] - rate * np.arange(end), end - 1

@@ -58,21 +58,8 @@ KERNEL void narrow(const u32 *x, void *out, size_t count, const Layout *layout, 
     *overflows = item_size(layout) == 1 ? narrow8(x, out, count, layout, beyond) : narrow16(x, out, count, layout, beyond);
 }
 
-KERNEL void scale(const f32 *restrict x, f32 *restrict out, size_t count, double factor) {
+KERNEL void multiply(const f32 *restrict x, f32 *restrict out, size_t count, double factor) {
     for (size_t i = 0; i < count; i++) out[i] = (float)(x[i] * factor);
-}
-
-KERNEL void interleave(const u8 *restrict planes, u8 *restrict out, size_t count, int size) {
-    for (size_t i = 0; i < count; i++)
-        for (int byte = 0; byte < size; byte++) out[i * size + byte] = planes[byte * count + i];
-}
-
-/* Undoes HDF5's shuffle filter. Only a constant size is vectorised. */
-KERNEL void unshuffle(const u8 *planes, u8 *out, size_t count, int size) {
-    if (size == 2) interleave(planes, out, count, 2);
-    else if (size == 4) interleave(planes, out, count, 4);
-    else if (size == 8) interleave(planes, out, count, 8);
-    else interleave(planes, out, count, size);
 }
 
 /* Each byte stands for `per_byte` values, which its row of the table holds. The empty asm keeps the
@@ -107,4 +94,21 @@ KERNEL void dequantize(const u8 *codes, f32 *out, const Quantization *q) {
             else rescale_group(out + g * q->group, count, zero, scales[g]);
         }
     }
+}
+
+/* The moduli of complex values with parts of 32 or 64 bits. Counts the parts for which that may not do: those that
+   are not finite, are subnormal, or have squares that could leave float64's range. */
+KERNEL size_t moduli_of(const void *x, f64 *restrict out, size_t count, int bits) {
+    const double low = bits == 32 ? 0x1p-126 : 0x1p-400, high = 0x1p399;
+    size_t odd = 0;
+    for (size_t i = 0; i < count; i++) {
+        const double a = fabs(value_at(x, 2 * i, bits)), b = fabs(value_at(x, 2 * i + 1, bits));
+        odd += (size_t)((a < low) & (a != 0)) + !(a < high) + ((b < low) & (b != 0)) + !(b < high);
+        out[i] = sqrt(a * a + b * b);
+    }
+    return odd;
+}
+
+KERNEL void moduli(const void *x, f64 *out, size_t count, int bits, size_t *odd) {
+    *odd = bits == 32 ? moduli_of(x, out, count, 32) : moduli_of(x, out, count, 64);
 }

@@ -30,3 +30,7 @@ KERNEL int nan_is_negative_zero(const Layout *layout) { return layout->nan == 1u
 KERNEL float as_float(uint32_t bits) { float value; memcpy(&value, &bits, 4); return value; }
 KERNEL double as_double(uint64_t bits) { double value; memcpy(&value, &bits, 8); return value; }
 KERNEL uint32_t as_bits(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }
+
+KERNEL double value_at(const void *x, size_t at, int bits) {
+    return bits == 32 ? ((const f32 *)x)[at] : ((const f64 *)x)[at];
+}

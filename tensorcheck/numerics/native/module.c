@@ -7,7 +7,10 @@
 #include "scan.h"
 #include "convert.h"
 #include "compare.h"
+#include "ggml.h"
+#include "layout.h"
 #include "peak.h"
+#include "rounding.h"
 #include "slices.h"
 #include "tally.h"
 
@@ -15,13 +18,18 @@ COMPILE(scan, (const char *x, size_t n, const Layout *layout, Scan *out), (x, n,
 COMPILE(widen, (const void *x, f32 *out, size_t n, const Layout *layout), (x, out, n, layout))
 COMPILE(narrow, (const u32 *x, void *out, size_t n, const Layout *layout, uint32_t beyond, size_t *overflows),
         (x, out, n, layout, beyond, overflows))
-COMPILE(scale, (const f32 *x, f32 *out, size_t n, double factor), (x, out, n, factor))
+COMPILE(multiply, (const f32 *x, f32 *out, size_t n, double factor), (x, out, n, factor))
 COMPILE(compare, (const f32 *a, const f32 *b, size_t n, const Tolerance *t, Comparison *out), (a, b, n, t, out))
 COMPILE(dequantize, (const u8 *codes, f32 *out, const Quantization *q), (codes, out, q))
 COMPILE(peak, (const void *x, size_t bytes, int width, uint64_t *out), (x, bytes, width, out))
 COMPILE(slices, (const char *x, size_t rows, size_t width, int axis, const Layout *layout, f64 *table),
         (x, rows, width, axis, layout, table))
 COMPILE(tally, (const void *x, size_t n, int width, u32 *counts), (x, n, width, counts))
+COMPILE(rescale, (const char *x, char *out, const Scaling *s, const Layout *layout), (x, out, s, layout))
+COMPILE(loss, (const f32 *x, size_t n, const Layout *layout, double scale, Loss *out), (x, n, layout, scale, out))
+COMPILE(moduli, (const void *x, f64 *out, size_t n, int bits, size_t *odd), (x, out, n, bits, odd))
+COMPILE(ggml, (const u8 *x, f32 *out, size_t n, int bytes), (x, out, n, bytes))
+COMPILE(transpose, (const char *x, char *out, size_t rows, size_t width, int size), (x, out, rows, width, size))
 COMPILE(unshuffle, (const u8 *x, u8 *out, size_t n, int size), (x, out, n, size))
 
 /* On a small block, handing the GIL over would cost more than the work. */
@@ -77,12 +85,12 @@ static PyObject *py_narrow(PyObject *self, PyObject *args) {
     return release(&x, &out, fits) ? PyLong_FromSize_t(overflows) : NULL;
 }
 
-static PyObject *py_scale(PyObject *self, PyObject *args) {
+static PyObject *py_multiply(PyObject *self, PyObject *args) {
     Py_buffer x, out;
     double factor;
     if (!PyArg_ParseTuple(args, "y*w*d", &x, &out, &factor)) return NULL;
     int fits = x.len == out.len;
-    if (fits) RUN(scale, x.len, (x.buf, out.buf, x.len / 4, factor));
+    if (fits) RUN(multiply, x.len, (x.buf, out.buf, x.len / 4, factor));
     return release(&x, &out, fits) ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -141,6 +149,72 @@ static PyObject *py_tally(PyObject *self, PyObject *args) {
     return release(&x, &counts, fits) ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *py_rescale(PyObject *self, PyObject *args) {
+    Py_buffer x, out, factors, squares;
+    Py_ssize_t width;
+    int axis;
+    Layout layout;
+    if (!PyArg_ParseTuple(args, "y*w*y*w*ni" LAYOUT_FORMAT, &x, &out, &factors, &squares, &width, &axis, LAYOUT_FIELDS(layout)))
+        return NULL;
+    Scaling s = {factors.buf, squares.len ? squares.buf : NULL, width > 0 ? x.len / item_size(&layout) / width : 0, width, axis};
+    int fits = x.len == out.len && factors.len == 8 * (Py_ssize_t)(axis ? s.width : s.rows) && (!squares.len || squares.len == factors.len);
+    if (fits) RUN(rescale, x.len, (x.buf, out.buf, &s, &layout));
+    PyBuffer_Release(&factors), PyBuffer_Release(&squares);
+    return release(&x, &out, fits) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_loss(PyObject *self, PyObject *args) {
+    Py_buffer x;
+    Layout layout;
+    double scale;
+    Loss lost;
+    if (!PyArg_ParseTuple(args, "y*" LAYOUT_FORMAT "d", &x, LAYOUT_FIELDS(layout), &scale)) return NULL;
+    RUN(loss, x.len, (x.buf, x.len / 4, &layout, scale, &lost));
+    PyBuffer_Release(&x);
+    return Py_BuildValue("LLdd", lost.overflows, lost.flushed, lost.squares, lost.largest);
+}
+
+static PyObject *py_moduli(PyObject *self, PyObject *args) {
+    Py_buffer x, out;
+    size_t odd = 0;
+    if (!PyArg_ParseTuple(args, "y*w*", &x, &out)) return NULL;
+    int fits = x.len == out.len || x.len == 2 * out.len;
+    if (fits) RUN(moduli, x.len, (x.buf, out.buf, out.len / 8, x.len == out.len ? 32 : 64, &odd));
+    return release(&x, &out, fits) ? PyLong_FromSize_t(odd) : NULL;
+}
+
+static PyObject *py_ggml(PyObject *self, PyObject *args) {
+    Py_buffer x, out;
+    int bytes;
+    if (!PyArg_ParseTuple(args, "y*w*i", &x, &out, &bytes)) return NULL;
+    int fits = ggml_values(bytes) && x.len / bytes * ggml_values(bytes) * 4 == out.len;
+    if (fits) RUN(ggml, out.len, (x.buf, out.buf, x.len / bytes, bytes));
+    return release(&x, &out, fits) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_transpose(PyObject *self, PyObject *args) {
+    Py_buffer x, out;
+    Py_ssize_t width;
+    int size;
+    if (!PyArg_ParseTuple(args, "y*w*ni", &x, &out, &width, &size)) return NULL;
+    int fits = x.len == out.len && width > 0 && size > 0 && size <= 16;
+    if (fits) RUN(transpose, x.len, (x.buf, out.buf, x.len / size / width, width, size));
+    return release(&x, &out, fits) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_gather(PyObject *self, PyObject *args) {
+    Py_buffer offsets, out;
+    int descriptor;
+    size_t done = 0;
+    if (!PyArg_ParseTuple(args, "iy*w*", &descriptor, &offsets, &out)) return NULL;
+    const size_t count = offsets.len / 8;
+    Py_BEGIN_ALLOW_THREADS
+    if (count) done = gather(descriptor, offsets.buf, count, out.buf, out.len / count);
+    Py_END_ALLOW_THREADS
+    release(&offsets, &out, 1);
+    return PyLong_FromSize_t(done);
+}
+
 /* It takes an address, since a buffer of a framework's tensor costs more to make than to read. */
 static PyObject *py_peak(PyObject *self, PyObject *args) {
     unsigned long long address;
@@ -162,8 +236,9 @@ static PyObject *py_instruction_set(PyObject *self, PyObject *args) {
 
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    METHOD(scan), METHOD(widen), METHOD(narrow), METHOD(scale), METHOD(unshuffle), METHOD(compare),
-    METHOD(dequantize), METHOD(peak), METHOD(slices), METHOD(tally), METHOD(instruction_set), {NULL},
+    METHOD(scan), METHOD(widen), METHOD(narrow), METHOD(multiply), METHOD(unshuffle), METHOD(compare),
+    METHOD(dequantize), METHOD(peak), METHOD(slices), METHOD(tally), METHOD(rescale), METHOD(loss),
+    METHOD(moduli), METHOD(ggml), METHOD(transpose), METHOD(gather), METHOD(instruction_set), {NULL},
 };
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 

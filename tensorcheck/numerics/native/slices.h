@@ -15,10 +15,6 @@ KERNEL void by_rows(const char *x, size_t rows, size_t width, const Layout *layo
     }
 }
 
-KERNEL double value_at(const void *x, size_t at, int bits) {
-    return bits == 32 ? ((const f32 *)x)[at] : ((const f64 *)x)[at];
-}
-
 /* `n` neighbouring columns. The second pass sums about the mean, so that nothing cancels. */
 KERNEL void by_strip(const void *x, size_t rows, size_t width, int n, int bits, f64 *table) {
     double strip[FIGURES][STRIP];

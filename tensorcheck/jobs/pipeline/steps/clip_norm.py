@@ -15,13 +15,13 @@ from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.wide import Norm
 from tensorcheck.jobs.pipeline.flow import Flow, Question
-from tensorcheck.jobs.pipeline.groups import Axes, Gauge, Group, present_values
+from tensorcheck.jobs.pipeline.groups import Axes, Gauge, Group
 from tensorcheck.jobs.pipeline.readings import Unreadable
 from tensorcheck.jobs.pipeline.results import NormsClipped, ScaledTensor
 from tensorcheck.jobs.pipeline.step import Ask, Changing, Context, HandOn, Outcome, Process, Step
 from tensorcheck.jobs.pipeline.steps.clip_value import as_bound, check_broadcasts, shown, uncoalesced
 from tensorcheck.numerics.clip import Scale, rescale, window
-from tensorcheck.numerics.norms import Fit, Norms, slice_norms
+from tensorcheck.numerics.norms import Fit, Norms, stored_norms
 from tensorcheck.storage.stores import CHANGED
 
 _MOST_SLICES = 1 << 20  # Past this, blocks are cut to hold whole slices, so that no scale has to be kept.
@@ -32,14 +32,12 @@ def _rescale(dtype: DType, scale: Scale, block: Array, box: Box) -> tuple[Array,
     return rescale(block, dtype, scale.window(box)), []
 
 
-def _clip_slices(
-    dtype: DType, nan_is_fill: bool, axes: Axes, bound: Array, block: Array, box: Box
-) -> tuple[Array, list[Array | None]]:
+def _clip_slices(dtype: DType, axes: Axes, bound: Array, block: Array, box: Box) -> tuple[Array, list[Array | None]]:
     """For blocks that hold whole slices. Marks the slices that it scales."""
-    norms = slice_norms(present_values(block, dtype, nan_is_fill), axes)
+    norms = stored_norms(block, dtype, axes, box)
     fit = Fit(norms, window(bound, box), [dtype], block.size // norms.squares.size)
     while not fit.done:
-        fit.observe(slice_norms(present_values(rescale(block, dtype, fit.scale), dtype, nan_is_fill), axes))
+        fit.observe(stored_norms(block, dtype, axes, box, fit.scale, fit.searching))
     if not fit.over.any():
         return block, [None]
     return rescale(block, dtype, fit.scale), [fit.over]
@@ -71,10 +69,11 @@ class ClipNorm(Changing):
 
     def run(self, flows: Sequence[Flow], context: Context) -> Process:
         chosen = self.chosen(flows, context)
-        groups = self._groups(chosen)
+        groups = [group.with_censuses() for group in self._groups(chosen)]
         local = {group for group in groups if _holds_whole_slices(group)}  # These are fitted block by block.
         fitted = [group for group in groups if group not in local]
-        readings = yield Ask([flow.measurement for flow in chosen] + _questions(fitted))
+        censuses = [question for group in fitted for question in group.censuses.values()]
+        readings = yield Ask([*(flow.measurement for flow in chosen), *_questions(fitted), *censuses])
         if bad := [flow for flow in chosen if readings.stats(flow).kinds(without=_gap_kinds(flow, context))]:
             found = [seen.found for seen in readings.examined(bad) if seen.found]
             return Outcome(evidence=[each._replace(occasion="scale", step=context.label) for each in found])
@@ -160,7 +159,7 @@ def _clipped(flow: Flow, group: Group, fit: Fit | None, context: Context) -> Flo
         axes, shape, tile = group.axes or (), flow.tensor.shape, flow.source().tile
         if any(tile[axis] < shape[axis] for axis in axes):
             tile = boxes.tile_of(shape, 8, tuple(length if axis in axes else 1 for axis, length in enumerate(shape)))
-        changed = flow.changed(group, partial(_clip_slices, flow.dtype, flow.tensor.nan_is_fill, axes, group.bound))
+        changed = flow.changed(group, partial(_clip_slices, flow.dtype, axes, group.bound))
         return replace(changed, tile=tile, positional=True)
     if not fit.over.any():
         return replace(flow) if context.settings.writes else flow  # A new flow is measured again, once it is copied.
@@ -183,7 +182,7 @@ class _KeepsNorm(Step):
                 cast.append(group)
                 if clipped in self.local:  # There may be too many slices to keep a norm for each.
                     [flow] = group.flows
-                    gauge = Gauge(flow.dtype, flow.missing, flow.tensor.nan_is_fill, group.axes, None)
+                    gauge = Gauge(flow.dtype, flow.missing, group.axes, None)
                     largest[group] = Question(flow, partial(_largest_norm, gauge), _Largest())
         readings = yield HandOn([*largest.values(), *_questions(group for group in cast if group not in largest)])
         broken = []

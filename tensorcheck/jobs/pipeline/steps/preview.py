@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 
+import numpy as np
+
 from tensorcheck.checks.changes import CastEffect, Flushed
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import E8M0, Array, DType
@@ -12,6 +14,7 @@ from tensorcheck.jobs.pipeline.results import Previewed, Trial, TriedTensor
 from tensorcheck.jobs.pipeline.step import Ask, Changing, Context, HandOn, Outcome, Process
 from tensorcheck.measure.probes import Results
 from tensorcheck.numerics.cast import Overflow
+from tensorcheck.numerics.census import Counts
 from tensorcheck.numerics.decode import decode, flat
 from tensorcheck.numerics.loss import Loss, loss_of
 from tensorcheck.numerics.pattern import Marks
@@ -23,6 +26,19 @@ _CAVEAT = "Only stored values were checked. Activations may still overflow: `ten
 def _losses(dtype: DType, missing: Array | None, trials: list[tuple[DType, float]], block: Array, box: Box) -> Results:
     values = flat(decode(without_missing(block, missing), dtype))
     return Results(loss_of(values, target, scale) for target, scale in trials)
+
+
+def _counted_losses(flow: Flow, targets: Sequence[DType], counts: Counts) -> Results:
+    census = counts.census(flow.dtype, flow.missing)
+    values = decode(census.patterns, flow.dtype)
+    trials = _trials(targets, float(np.abs(values).max(initial=0, where=np.isfinite(values))))
+    return Results(loss_of(values, target, scale, census.counts) for target, scale in trials)
+
+
+def _trials(targets: Sequence[DType], absmax: float) -> list[tuple[DType, float]]:
+    """Each type as it is, and then the small ones with a scale."""
+    scaled = [(target, absmax / target.largest or 1.0) for target in targets if _is_scaled_in_practice(target)]
+    return [(target, 1.0) for target in targets] + scaled
 
 
 def _is_scaled_in_practice(dtype: DType) -> bool:
@@ -40,14 +56,17 @@ class Preview(Changing):
         chosen = self.chosen(flows, context)
         measurements = [flow.measurement for flow in chosen]
         small = list(filter(_is_scaled_in_practice, self.targets))
-        if small:
-            readings = yield Ask(measurements)  # A scale needs the tensor's largest value.
-        questions = {}
+        # A scale needs the tensor's largest value, which a census has too.
+        unknown = [flow.measurement for flow in chosen if not flow.is_worth_a_census]
+        known = (yield Ask(unknown)) if small and unknown else None
+        questions: dict[Flow, Question[Results]] = {}
         for flow in chosen:
-            trials = [(target, 1.0) for target in self.targets]
-            trials += [(target, float(readings.stats(flow).absmax) / target.largest or 1.0) for target in small]
-            probe = partial(_losses, flow.dtype, flow.missing, trials)
-            questions[flow] = Question(flow, probe, Results(Loss() for _ in trials))
+            empty = Results(Loss() for _ in (*self.targets, *small))
+            if flow.is_worth_a_census:
+                questions[flow] = Question(flow, Counts.of, empty, partial(_counted_losses, flow, self.targets))
+            else:
+                trials = _trials(self.targets, float(known.stats(flow).absmax) if known else 0)
+                questions[flow] = Question(flow, partial(_losses, flow.dtype, flow.missing, trials), empty)
         readings = yield HandOn([*measurements, *questions.values()])
 
         def losses(position: int) -> dict[Flow, Loss]:
