@@ -1,10 +1,11 @@
-"""Makes the input that a file name describes: DTYPE-SIZE[-TENSORS][-TRAIT].EXTENSION, or SCHEME-LAYERS."""
+"""Makes the input that a file name describes: DTYPE-SIZE[-PARTS][-TRAIT].EXTENSION, or SCHEME-LAYERS.EXTENSION."""
 
 import re
 import sys
 from pathlib import Path
 
 import h5py
+import hdf5plugin
 import ml_dtypes  # noqa: F401  (registers its names with NumPy)
 import numpy as np
 from safetensors.numpy import save_file
@@ -19,6 +20,10 @@ def values_for(dtype, size, trait):
         piece *= 1 + 1e-6 * random.standard_normal(piece.size, np.float32)
     if trait in ("somenan", "allnan"):
         piece[random.random(piece.size) < (0.01 if trait == "somenan" else 1)] = np.nan
+    if trait == "onenan":
+        piece[5::1024] = np.nan
+    if dtype.kind == "c":
+        piece = piece + 1j * piece[::-1]
     return np.resize((piece * 30 if dtype.kind == "i" else piece).astype(dtype), count)
 
 
@@ -37,27 +42,92 @@ def quantized(scheme, layers):
     return {f"layers.{i}.weight{ending}": part for i in range(layers) for ending, part in parts.items()}
 
 
+def write_gguf(path, scheme, layers):
+    import gguf
+
+    kind = gguf.GGMLQuantizationType[scheme]
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    # Bytes below 64 make only finite scales.
+    stored = np.random.default_rng(0).integers(0, 64, (4096, 4096 // values * size), np.uint8)
+    writer = gguf.GGUFWriter(path, "llama")
+    for layer in range(layers):
+        writer.add_tensor(f"blk.{layer}.weight", stored, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def shaped(values, trait):
+    if trait == "records":
+        return values.view([(f"field{i}", values.dtype) for i in range(256)])
+    if trait == "steps":
+        return values.reshape(1024, -1, 1024)
+    matrix = values.reshape(-1, 8192 if trait in ("wide", "wide2", "fortran", "columns") else 1024)
+    return np.asfortranarray(matrix) if trait == "fortran" else matrix
+
+
+def write_hdf5(path, parts, trait):
+    with h5py.File(path, "w") as file:
+        for name, part in parts.items():
+            packing = {
+                "gzip": {"chunks": (256, 1024), "compression": "gzip", "shuffle": True},
+                "columns": {"chunks": (len(part), 16), "compression": "gzip", "compression_opts": 1},
+                "onechunk": {"chunks": part.shape, **hdf5plugin.Zstd()},
+            }
+            file.create_dataset(name, data=part, **packing.get(trait, {}))
+
+
+def write_sparse(path, parts, first):
+    """Zeros, in chunks far apart in a dataset of terabytes. `first` shifts them."""
+    with h5py.File(path, "w") as file:
+        dataset = file.create_dataset("x", (1 << 30, 1024), "f4", chunks=next(iter(parts.values())).shape)
+        for at, part in enumerate(parts.values(), first):
+            dataset[at << 14 : (at << 14) + len(part)] = 0
+
+
+def write_virtual(path, parts):
+    path.with_suffix("").mkdir()
+    layout = h5py.VirtualLayout((len(parts), *next(iter(parts.values())).shape), "f4")
+    for at, part in enumerate(parts.values()):
+        write_hdf5(path.with_suffix("") / f"{at}.h5", {"x": part}, "")
+        layout[at] = h5py.VirtualSource(f"{path.stem}/{at}.h5", "x", part.shape)
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("x", layout)
+
+
 def make(path):
     dtype, size, *rest = path.stem.split("-")
     if dtype in ("fp8", "int4"):
         save_file(quantized(dtype, layers=int(size)), path, {"format": "pt"})
         return
-    tensors = int(rest.pop(0)) if rest and rest[0].isdigit() else 1
-    values = values_for(np.dtype(dtype), size, "".join(rest))
-    parts = {f"layers.{i}.weight": part for i, part in enumerate(values.reshape(tensors, -1, 1024))}
+    if path.suffix == ".gguf":
+        write_gguf(path, dtype, layers=int(size))
+        return
+    count = int(rest.pop(0)) if rest and rest[0].isdigit() else 1
+    trait = "".join(rest)
+    values = values_for(np.dtype(dtype), size, trait)
+    parts = {f"layers.{i}.weight": shaped(part, trait) for i, part in enumerate(values.reshape(count, -1))}
     if path.suffix == ".npy":
-        np.save(path, values.reshape((1024, -1, 1024) if "steps" in rest else (-1, 1024)))
+        np.save(path, *parts.values())
+    elif path.suffix == ".npz":
+        np.savez_compressed(path, **parts)
     elif path.suffix == ".safetensors":
         save_file(parts, path, {"format": "pt"})
     elif path.suffix == ".pt":
         import torch
 
         torch.save({name: torch.from_numpy(part.copy()) for name, part in parts.items()}, path)
+    elif path.suffix == ".folder":
+        path.mkdir()
+        for name, part in parts.items():
+            np.save(path / f"{name}.npy", part)
+    elif trait.startswith("sparse"):
+        write_sparse(path, parts, first=int(trait.removeprefix("sparse")))
+    elif trait == "virtual":
+        write_virtual(path, parts)
     else:
-        packing = {"chunks": (256, 1024), "compression": "gzip", "shuffle": True} if "gzip" in rest else {}
-        with h5py.File(path, "w") as file:
-            for name, part in parts.items():
-                file.create_dataset(name, data=part, **packing)
+        write_hdf5(path, parts, trait)
 
 
 if __name__ == "__main__":

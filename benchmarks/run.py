@@ -72,6 +72,74 @@ def axes(folder, rounds):
         row(title, *cost(ours), ratio(ours, plain))
 
 
+def command_in(folder, line):
+    """A word that begins with @ names an input."""
+    return tensorcheck(*(input_file(folder, word[1:]) if word[0] == "@" else word for word in line.split()))
+
+
+def paths(folder, rounds):
+    heading("work", "time", "memory", "compared with", "ratio")
+    f32, bf16 = "@float32-1G-32.safetensors", "@bfloat16-1G-32.safetensors"
+    clip, scan = (f"clip {f32} --global-norm 1", "that of 1 GiB float32"), (f"scan {bf16}", "its scan")
+    as_many, one_chunk = (scan[0], "as many bfloat16 values"), "@float32-128M-onechunk.h5"
+    for title, line, (other, described) in [
+        ("`clip --global-norm`, 1 GiB bfloat16", f"clip {bf16} --global-norm 1", clip),
+        ("`clip --norm --axes 1`, the same", f"clip {bf16} --norm 1 --axes 1", (clip[0], "the same")),
+        ("`cast` preview of 3 types, the same", f"cast {bf16} --to fp16,e4m3,e5m2", scan),
+        ("`scan --detail`, the same", f"scan {bf16} --detail", scan),
+        ("`cast` preview of 4 types, 1 GiB float32", f"cast {f32} --to fp16,bf16,e4m3,e5m2", (f"scan {f32}", scan[1])),
+        ("scan, 1 GiB complex64", "scan @complex64-1G.npy", ("scan @float32-1G.npy", "1 GiB float32")),
+        ("scan, 2²⁹ values of GGUF Q4_K", "scan @Q4_K-32.gguf", as_many),
+        ("scan, 2²⁹ values of GGUF Q8_0", "scan @Q8_0-32.gguf", as_many),
+        (
+            "diff, 1 GiB in C against Fortran order",
+            "diff @float32-1G-wide.npy @float32-1G-fortran.npy",
+            ("diff @float32-1G-wide.npy @float32-1G-wide2.npy", "equal orders"),
+        ),
+        (
+            "the same, 128 MiB compressed",
+            "diff @float32-128M-wide.npz @float32-128M-fortran.npz",
+            ("diff @float32-128M-wide.npz @float32-128M-wide2.npz", "equal orders"),
+        ),
+        ("diff, one zstd chunk of 128 MiB", f"diff {one_chunk} @float32-128M.npy", (f"scan {one_chunk}", "its scan")),
+        (
+            "scan, 20,000 small tensors with a NaN each",
+            "scan @float32-80000K-20000-onenan.safetensors",
+            ("scan @float32-80000K-20000.safetensors", "clean ones"),
+        ),
+    ]:
+        commands = {"ours": command_in(folder, line), "other": command_in(folder, other)}
+        ours, theirs = race(commands, rounds, failing=["ours"] if "nan" in line else []).values()
+        row(title, *cost(ours), described, ratio(ours, theirs))
+
+
+def growth(folder, rounds):
+    heading("work", "n", "time", "memory", "time at 10n", "memory at 10n")
+    out = folder / "out"
+    for title, line, usual in [
+        ("scan, a virtual dataset of n sources", "scan @float32-{kib}K-{n}-virtual.h5", 110),
+        ("scan, n small files", "scan @float32-{kib}K-{n}.folder", 2000),
+        ("clip, n tensors into HDF5", f"clip @float32-{{kib}}K-{{n}}.safetensors --norm 1 -o {out}.h5", 5000),
+        ("clip, n MiB of records of 256 fields", f"clip @float32-{{n}}M-records.npy --value -1 1 -o {out}.npy", 100),
+        ("diff, n MiB of gzip columns against .npy", "diff @float32-{n}M-columns.h5 @float32-{n}M-wide.npy", 64),
+        (
+            "diff, sparse datasets of n chunks, in other places",
+            "diff @float32-{kib}K-{n}-sparse0.h5 @float32-{kib}K-{n}-sparse7.h5",
+            1000,
+        ),
+    ]:
+        commands = {n: command_in(folder, line.format(n=n, kib=4 * n)) for n in (usual, 10 * usual)}
+        small, large = race(commands, rounds, before=lambda: remove_outputs(folder)).values()
+        row(title, f"{usual:,}", *cost(small), ratio(large, small), cost(large)[1])
+    remove_outputs(folder)
+
+
+def remove_outputs(folder):
+    for path in folder.glob("out.*"):
+        path.unlink()
+    os.sync()
+
+
 def peers(folder, rounds):
     heading("1 GiB float32, 32 tensors", "time", "memory", "over our scan of safetensors")
     path, checkpoint = (input_file(folder, f"float32-1G-32.{extension}") for extension in ("safetensors", "pt"))
@@ -106,7 +174,7 @@ def write(folder, rounds):
             "torch": peer("torch_write", command, path, out),
             "copy": peer("plain_copy", path, out),
         }
-        ours, torch, copy = race(commands, rounds, before=lambda: (out.unlink(missing_ok=True), os.sync())).values()
+        ours, torch, copy = race(commands, rounds, before=lambda: remove_outputs(folder)).values()
         row(f"`{' '.join([command, *flags])}`", *cost(ours), ratio(torch, ours), ratio(ours, copy))
     out.unlink()
 
@@ -178,7 +246,7 @@ def scale(folder, rounds):
 
 SUITES = {
     suite.__name__: suite
-    for suite in [scan, types, quantized, axes, peers, write, diff, gradcheck, modules, trace, scale]
+    for suite in [scan, types, quantized, axes, paths, growth, peers, write, diff, gradcheck, modules, trace, scale]
 }
 
 if __name__ == "__main__":

@@ -109,6 +109,8 @@ class Baseline:
         for field in fields:
             if _exceeds(getattr(now, field) or 0, getattr(before, field) or 0):
                 return f"its {field} was {words.number(getattr(before, field), 9)}"
+        if finding.rule == "nonfinite" and now.nonfinite * before.elements > before.nonfinite * now.elements:
+            return f"it had {words.count(before.elements, 'value')}"
         if finding.rule == "nonfinite" and _has_moved(now, before):
             return f"the first was at {words.index(before.first_nonfinite or ())}"
         return None

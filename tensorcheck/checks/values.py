@@ -87,7 +87,7 @@ def counted(stats: Stats, kinds: Collection[str] = NONFINITE_KINDS) -> str:
 
 
 def nonfinite(bad: NonFinite, policy: Policy) -> Iterator[Breach]:
-    total, size = sum(bad.stats.by_kind[kind] for kind in bad.kinds), bad.each.tensor.size
+    total, size = bad.stats.count_of(bad.kinds), bad.each.tensor.size
     share = f"({words.percent(total, size)})" if 1 < total < size else ""
     found = " ".join(filter(None, (counted(bad.stats, bad.kinds), share, bad.location.where)))
     if bad.cause and bad.cause.stats.nonfinite:

@@ -12,6 +12,7 @@ Box = tuple[slice, ...]
 
 BLOCK_BYTES = 1 << 21  # Still in the cache when the kernel reads it. Smaller ones spend more on handing over the GIL.
 BLOCK_VALUES = 1 << 20  # Bounds the temporaries of work that widens small types.
+_LEAST_RECORDS = 1 << 13
 
 
 def whole(shape: Shape) -> Box:
@@ -59,10 +60,15 @@ def c_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(strides[::-1])
 
 
+def block_bytes(itemsize: int) -> int:
+    """Wide records get larger blocks, since each field of a block is a piece of work."""
+    return min(max(BLOCK_BYTES, itemsize * _LEAST_RECORDS), 4 * BLOCK_BYTES)
+
+
 def tile_of(shape: Shape, itemsize: int, grain: Shape | None = None) -> Shape:
     """A block's shape for data in C order: whole grains, from the last axis back, up to the size of a block."""
     tile = [max(1, min(pair)) for pair in zip(grain or (1,) * len(shape), shape, strict=True)]
-    budget = min(BLOCK_VALUES, BLOCK_BYTES // max(itemsize, 1))
+    budget = min(BLOCK_VALUES, block_bytes(itemsize) // max(itemsize, 1))
     for axis in reversed(range(len(shape))):
         tile[axis] = max(1, min(shape[axis], tile[axis] * max(1, budget // math.prod(tile))))
         if tile[axis] < shape[axis]:

@@ -15,7 +15,7 @@ from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.core.wide import Number
 from tensorcheck.jobs.listing import entry_of
 from tensorcheck.measure.absences import Absences, absences, may_have_absences
-from tensorcheck.measure.engine import Engine, Failure
+from tensorcheck.measure.engine import TINY_BYTES, Engine, Failure
 from tensorcheck.measure.locate import locate_nonfinite, stats_of
 from tensorcheck.measure.probes import Measured
 from tensorcheck.measure.structure import stray_nans
@@ -56,7 +56,8 @@ def examine(subjects: Sequence[Subject], policy: Policy, engine: Engine) -> dict
             inquiries[each] = partial(_look, inquiry)
         if (stats.missing or stats.nan) and may_have_absences(tensor, stats):
             searches[each] = partial(absences, tensor, stats)
-    answers = dict(zip(inquiries, engine.attempt(inquiries.values()), strict=True))
+    tiny = sum(each.tensor.nbytes for each in inquiries) < TINY_BYTES * len(inquiries)
+    answers = dict(zip(inquiries, engine.attempt(inquiries.values(), tiny=tiny), strict=True))
     examined = {subject.each: _examined(subject, answers.get(subject.each)) for subject in subjects}
     for each, found in zip(searches, engine.attempt(searches.values()), strict=True):
         if isinstance(seen := examined[each], Examined):
@@ -66,10 +67,10 @@ def examine(subjects: Sequence[Subject], policy: Policy, engine: Engine) -> dict
 
 def _look(inquiry: _Inquiry) -> _Answer:
     (tensor, *others), measured, allowed, has_mask = inquiry
-    stats, strays = measured.stats, Marks()
-    locations = [locate_nonfinite(tensor, measured, stats.kinds())]
+    stats, kinds, strays = measured.stats, measured.stats.kinds(), Marks()
+    locations = [locate_nonfinite(tensor, measured, kinds)]
     for other in others:  # Another name may see the same values in another order.
-        locations.append(locate_nonfinite(other, measured._replace(suspect=boxes.whole(other.shape)), stats.kinds()))
+        locations.append(locate_nonfinite(other, measured._replace(suspect=boxes.whole(other.shape)), kinds))
     if has_mask and stats.nan:
         allowed -= {"nan"}  # The mask is the narrower exception, so it wins.
         if stats.finite:
@@ -77,7 +78,7 @@ def _look(inquiry: _Inquiry) -> _Answer:
             if not strays.total:
                 allowed |= {"nan"}
     forbidden = stats.kinds(without=allowed | {"nan"} if strays.total else allowed)
-    location = locations[0] if forbidden in ((), stats.kinds()) else locate_nonfinite(tensor, measured, forbidden)
+    location = locations[0] if forbidden in ((), kinds) else locate_nonfinite(tensor, measured, forbidden)
     return _Answer(locations, allowed, forbidden, location, strays, _cause(tensor))
 
 
@@ -97,16 +98,19 @@ def _examined(subject: Subject, answer: _Answer | Failure | None) -> Examined | 
     if isinstance(answer, Failure):
         return answer
     each, tensor, measured = subject
-    stats, entries = measured.stats, [entry_of(tensor, measured)]
-    for other in each.names[1:]:
-        entry = entries[0]._replace(name=other.name, shape=list(other.stored.shape), same_as=tensor.name)
-        entries.append(entry._replace(by=None))  # It may see the values in another order.
+    stats, first = measured.stats, list(answer.locations[0].first) if answer else None
+    entries = [entry_of(tensor, measured, first)]
+    for position, other in enumerate(each.names[1:], 1):
+        if answer and tensor is each.tensor:  # It may see the values in another order.
+            first = list(answer.locations[position].first)
+        shape = list(other.stored.shape)
+        entries.append(
+            entries[0]._replace(name=other.name, shape=shape, same_as=tensor.name, first_nonfinite=first, by=None)
+        )
     if answer is None:
         return Examined(each, tensor, stats, entries)
-    for position, entry in enumerate(entries):
-        location = answer.locations[position if tensor is each.tensor else 0]
-        entries[position] = entry._replace(first_nonfinite=list(location.first))
-    entries[0] = entries[0]._replace(allowed=counted(stats, answer.allowed) or None)
+    if answer.allowed:
+        entries[0] = entries[0]._replace(allowed=counted(stats, answer.allowed) or None)
     return Examined(
         each,
         tensor,

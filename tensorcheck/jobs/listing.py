@@ -13,7 +13,7 @@ from tensorcheck.measure.probes import Measured
 from tensorcheck.numerics.slices import Figure, Slices
 
 
-def entry_of(tensor: Tensor, measured: Measured) -> TensorEntry:
+def entry_of(tensor: Tensor, measured: Measured, first_nonfinite: list[int] | None = None) -> TensorEntry:
     stats, _, distribution, slices = measured
     unwritten = tensor.gaps.size if tensor.gaps and not tensor.gaps.are_values else 0
     stored, decoded = tensor, None
@@ -23,7 +23,7 @@ def entry_of(tensor: Tensor, measured: Measured) -> TensorEntry:
     entry = TensorEntry(
         tensor.name, tensor.role, stored.dtype.name, list(stored.shape), tensor.size,
         stats.nan, stats.posinf, stats.neginf, stats.missing, unwritten, stats.zeros, stats.subnormal,
-        *stats.summary(), None, tensor.stored_as, tensor.encoding, None, decoded,
+        *stats.summary(), first_nonfinite, tensor.stored_as, tensor.encoding, None, decoded,
     )  # fmt: skip
     if distribution:
         histogram = [Bin(*pair) for pair in distribution.histogram.items()]

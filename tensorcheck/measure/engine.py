@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 REMOTE_THREADS = 16
 _MOST_THREADS = 16  # Past this, the memory bus is the limit, and more threads only cost memory.
-_TINY_BYTES = 1 << 15
+TINY_BYTES = 1 << 15
 
 
 class Failure(NamedTuple):
@@ -145,7 +145,7 @@ class Engine:
         readers: set[tuple[int, Checksum]] = set()
         nbytes = sum(job.nbytes for job in jobs)
         self.progress.begin(label, nbytes)
-        outcomes = self.map(run_task, plan(jobs), tiny=nbytes < _TINY_BYTES * len(jobs))
+        outcomes = self.map(run_task, plan(jobs), tiny=nbytes < TINY_BYTES * len(jobs))
         try:
             for done in outcomes:
                 finish_up_to(min(done.results, default=0))
@@ -178,7 +178,7 @@ class Engine:
                 chains[checksum] = chosen
                 gaps += [(checksum, gap) for gap in missing]
         damaged = {}
-        tiny = sum(len(gap) for _, gap in gaps) < _TINY_BYTES * len(gaps)
+        tiny = sum(len(gap) for _, gap in gaps) < TINY_BYTES * len(gaps)
         filled = self.map(_attempt, [partial(_run_of, *gap) for gap in gaps], tiny=tiny)
         for (checksum, _), run in zip(gaps, filled, strict=True):
             if isinstance(run, Run):
@@ -192,9 +192,9 @@ class Engine:
                 damaged.setdefault(checksum, Failure(checksums.CORRUPT))
         return damaged
 
-    def attempt(self, calls: Iterable[Callable[[], Result]]) -> list[Result | Failure]:
+    def attempt(self, calls: Iterable[Callable[[], Result]], *, tiny: bool = False) -> list[Result | Failure]:
         """For work that reads a tensor in an order of its own."""
-        return list(self.map(_attempt, calls))
+        return list(self.map(_attempt, calls, tiny=tiny))
 
     def map(
         self, function: Callable[[Item], Result], items: Iterable[Item], *, tiny: bool = False

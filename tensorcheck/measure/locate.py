@@ -1,5 +1,6 @@
 """Finds where some of a tensor's values are. It is read again, but no further than it takes."""
 
+import math
 from collections.abc import Callable, Collection
 from functools import partial
 
@@ -33,9 +34,11 @@ def mark_nonfinite(dtype: DType, kinds: Collection[str], block: Array) -> Array:
 
 
 def locate_nonfinite(tensor: Tensor, measured: Measured, kinds: Collection[str]) -> Location:
-    total = sum(measured.stats.by_kind[kind] for kind in kinds)
+    total = measured.stats.count_of(kinds)
     if total == tensor.size:
         return Location((0,) * len(tensor.shape), "everywhere" if total > 1 else "")
+    if total == 1 and measured.suspect and math.prod(boxes.shape_of(measured.suspect)) == 1 and not tensor.gaps:
+        return Location.of_one(boxes.origin(measured.suspect))
     mark = partial(mark_nonfinite, tensor.dtype, kinds)
     pattern = Pattern(tensor.shape, total)
     if measured.suspect is not None:

@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorcheck.core import boxes
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.tensor import Tensor
 from tensorcheck.measure.engine import Engine, Failure
 from tensorcheck.measure.plan import Job
+from tensorcheck.numerics.decode import decode
+from tensorcheck.numerics.pattern import index_in
 from tensorcheck.numerics.slices import Slices
 from tensorcheck.numerics.stats import Stats, measure
 from tensorcheck.numerics.tally import Distribution
@@ -42,6 +46,9 @@ class Measure:
 
     def __call__(self, block: Array, box: Box) -> Measured:
         stats = measure(block, self.dtype, self.missing)
+        if stats.nonfinite == 1:  # Found while the block is at hand, it spares a second read.
+            index = index_in(box, np.isfinite(decode(block, self.dtype)).argmin())
+            return Measured(stats, tuple([slice(at, at + 1) for at in index]))
         return Measured(stats, box if stats.nonfinite else None)
 
 

@@ -1,7 +1,7 @@
 """A survey that also takes each tensor's distribution, or its statistics along an axis, in the same pass."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tensorcheck.core import boxes
@@ -64,4 +64,27 @@ def study(tensors: Sequence[Tensor], engine: Engine, depth: Depth) -> list[Measu
         return survey(tensors, engine)
     probes = [_Probes.of(tensor, depth) for tensor in tensors]
     jobs = [Job(tensor.source, each, tensor.nbytes) for tensor, each in zip(tensors, probes, strict=True)]
-    return engine.fold(jobs, "Scanning", lambda position, results: probes[position].finish(tensors[position], results))
+    found = engine.fold(jobs, "Scanning", lambda position, results: probes[position].finish(tensors[position], results))
+    return _with_finer_quantiles(tensors, found, engine) if depth.distribution else found
+
+
+def _with_finer_quantiles(
+    tensors: Sequence[Tensor], found: list[Measured | Failure], engine: Engine
+) -> list[Measured | Failure]:
+    """Leading bits hardly tell apart the values of a field such as 101,325 ± 100. Their excess over the lowest does."""
+    narrow, jobs = {}, []
+    for position, (tensor, measured) in enumerate(zip(tensors, found, strict=True)):
+        if isinstance(measured, Measured) and not tensor.gaps:
+            count, stats = Count(tensor.dtype, tensor.missing, tensor.size), measured.stats
+            if count.blurs(stats.low, stats.high):
+                narrow[position] = measured
+                jobs.append(Job(tensor.source, replace(count, origin=float(stats.low)), tensor.nbytes))
+    for (position, measured), counted in zip(narrow.items(), engine.fold(jobs, "Ranking"), strict=True):
+        if isinstance(counted, Failure):
+            found[position] = counted
+            continue
+        assert measured.distribution
+        low, high = measured.stats.low, measured.stats.high
+        finer = counted.tally._replace(values=counted.tally.values + float(low)).distribution(low, high)
+        found[position] = measured._replace(distribution=measured.distribution._replace(quantiles=finer.quantiles))
+    return found

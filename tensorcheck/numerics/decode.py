@@ -46,6 +46,8 @@ def decode(block: Array, dtype: DType) -> Array:
 
 def nonfinite(values: Array, kinds: Collection[str] = NONFINITE_KINDS) -> Array:
     """Where decoded values are of the given kinds. A complex one is NaN before +Inf, and +Inf before -Inf."""
+    if tuple(kinds) == ("nan",):
+        return np.asarray(np.isnan(values))
     bad = np.asarray(~np.isfinite(values))
     if len(kinds) == len(NONFINITE_KINDS):
         return bad

@@ -19,11 +19,18 @@ class Location(NamedTuple):
     first: Shape
     where: str  # Completes "3 NaN …".
 
+    @staticmethod
+    def of_one(index: Shape) -> "Location":
+        return Location(index, f"at {words.index(index)}" if index else "")
+
 
 def index_in(box: Box, position: int | np.integer[Any]) -> Shape:
     """The tensor's index of a position, counted in C order, within a block."""
-    inside = np.unravel_index(position, boxes.shape_of(box))
-    return tuple(int(at) + side.start for at, side in zip(inside, box, strict=True))
+    index, rest = [], int(position)
+    for side in reversed(box):
+        rest, inside = divmod(rest, side.stop - side.start)
+        index.append(side.start + inside)
+    return tuple(reversed(index))
 
 
 class Marks(NamedTuple):
@@ -62,7 +69,9 @@ class Pattern:
         self.first = min(first, self.first or first)
         for axis, runs in self.runs.items():
             hit = marked.any(axis=tuple(other for other in range(marked.ndim) if other != axis))
-            edges = np.flatnonzero(np.diff(hit, prepend=False, append=False)) + box[axis].start
+            padded = np.zeros(hit.size + 2, bool)
+            padded[1:-1] = hit
+            edges = (padded[1:] != padded[:-1]).nonzero()[0] + box[axis].start
             self.runs[axis] = _joined(runs + list(map(tuple, edges[: 4 * MOST_RUNS].reshape(-1, 2).tolist())))
         self._is_sparse |= self._spanned() > max(8 * self.total, 1 << 20)
         self._is_sparse |= any(len(runs) > MOST_RUNS for runs in self.runs.values())
@@ -75,7 +84,7 @@ class Pattern:
     def location(self) -> Location:
         assert self.first is not None
         if self.total == 1:
-            return Location(self.first, f"at {words.index(self.first)}" if self.shape else "")
+            return Location.of_one(self.first)
         return Location(self.first, f"{self._describe()}, first at {words.index(self.first)}")
 
     def _describe(self) -> str:

@@ -51,11 +51,14 @@ class Stats(NamedTuple):
 
     @property
     def by_kind(self) -> dict[str, int]:
-        return dict(zip(NONFINITE_KINDS, (self.nan, self.posinf, self.neginf), strict=True))
+        return {"nan": self.nan, "+inf": self.posinf, "-inf": self.neginf}
+
+    def count_of(self, kinds: Collection[str]) -> int:
+        return sum([count for kind, count in self.by_kind.items() if kind in kinds])
 
     def kinds(self, without: Collection[str] = ()) -> tuple[str, ...]:
         """The kinds of NaN and Inf that are present."""
-        return tuple(kind for kind, count in self.by_kind.items() if count and kind not in without)
+        return tuple([kind for kind, count in self.by_kind.items() if count and kind not in without])
 
     @property
     def absmax(self) -> Number:

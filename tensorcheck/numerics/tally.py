@@ -1,5 +1,6 @@
 """How often each value occurs, for quantiles and histograms."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -90,6 +91,13 @@ class Count:
     dtype: DType
     missing: Array | None
     size: int  # The whole tensor's.
+    origin: float = 0  # It is taken from every value.
+
+    def blurs(self, low: Number, high: Number) -> bool:
+        """Whether values between these share most of the bits that are kept."""
+        if self.size <= _FEW or is_small(self.dtype) or not low < high:
+            return False
+        return bool(2 * (float(high) - float(low)) < abs(float(high)) < math.inf)
 
     @np.errstate(all="ignore")
     def __call__(self, block: Array, box: Box) -> Counted:
@@ -97,7 +105,8 @@ class Count:
             block = block[~is_missing(block, self.missing)]
         if self.size > _FEW and is_small(self.dtype):
             return Counted(Counts.of(block))
-        if self.size > _FEW and self.dtype is FLOAT32 and not _has_subnormals(block, counts := Counts.of(block)):
+        is_plain = self.size > _FEW and self.dtype is FLOAT32 and not self.origin
+        if is_plain and not _has_subnormals(block, counts := Counts.of(block)):
             return Counted(counts)
         values = decode(block, self.dtype).ravel("K")
         values = values[np.isfinite(values)]
@@ -106,7 +115,7 @@ class Count:
             values = np.minimum(np.abs(values), np.finfo(values.dtype).max)
         if self.size <= _FEW or not values.size:
             return Counted(tally=Tally(*np.unique(values, return_counts=True)))
-        return Counted(tally=_by_leading_bits(values))
+        return Counted(tally=_by_leading_bits(values - self.origin))
 
     def tally(self, counted: Counted) -> Tally:
         if counted.patterns is None:

@@ -13,6 +13,7 @@ NAN, INF = np.nan, np.inf
         ({"x": [NAN, NAN, 1, 50]}, 0),
         ({"x": [NAN, 0, 1, 20]}, 0),
         ({"x": [NAN, NAN, NAN, 50]}, 1),
+        ({"x": [NAN, NAN]}, 1),
         ({"x": [NAN, INF, 1, 50]}, 1),
         ({"x": [1, NAN, NAN, 50]}, 1),
         ({"x": [NAN, NAN, 1, 51]}, 1),

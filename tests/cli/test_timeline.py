@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 from pathlib import Path
 
 import h5py
@@ -266,3 +267,50 @@ def test_values_settle_a_slot_or_its_candidates_are_listed(cli):
         np.savez(f"step{step}.npz", **weights, **slots)
     found = [(each["parameter"], each.get("candidates")) for each in cli("timeline", ".").report["series"][4:]]
     assert found == [("c", None), ("a", None), (None, ["b", "d"]), (None, ["b", "d"])]
+
+
+@pytest.mark.parametrize(
+    ("offset", "sizes", "wanted"),
+    [
+        (101325, [30, 30, 30, 3e5, 3e5], "cccww"),
+        (290, [0.1, 0.1, 0.1, 0.4, 1.6, 6.4, 25.6], "cccwwww"),
+        (290, [1e-9, 1e-8, 1e-7, 1e-6, 1e-5], "ccccc"),
+        (0, [0, 0, 1e30, 1e30], "ccww"),
+        (0, [2e30, 1, 1], "www"),
+        (0, [2e33, 2e33, 2e33], "ccc"),
+    ],
+)
+def test_a_field_with_no_plain_level(cli, offset, sizes, wanted):
+    np.save("u.npy", offset + np.outer(sizes, [1, -1, 0.1]))
+    assert states(cli("timeline", "u.npy", "--axis", "0")) == wanted
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda losses: {"loss": np.mean(losses[-1:])},
+        lambda losses: {"train_losses": losses},
+        lambda losses: {"history": {"loss": list(np.float32(losses))}},
+        lambda losses: {"amp": {"scale": 65536.0 if losses[-1] < 9 else 1e-9, "growth_factor": 2.0}},
+    ],
+)
+def test_a_record_in_a_pickle(cli, record):
+    losses = [1.0, 0.5, 0.4, 300.0, 900.0]
+    for step in range(len(losses)):
+        Path(f"{step}.pkl").write_bytes(pickle.dumps({"w": np.ones(2), **record(losses[: step + 1])}))
+    assert states(cli("timeline", ".")) == "cccww"
+
+
+def test_restarts_follow_each_other(cli):
+    for name in ("run1/u_0", "run1/u_10", "run2/u_20", "run2/u_30"):
+        os.makedirs(os.path.dirname(name), exist_ok=True)
+        np.save(name, [np.nan if "30" in name else 1])
+    assert cli("timeline", ".").report["timeline"]["last_clean"] == "run2/u_20.npy"
+
+
+def test_files_beside_each_other_share_their_times(cli):
+    ocean("a.h5", np.ones((2, 2, 3)))
+    ocean("b.h5", np.full((2, 2, 3), np.nan))
+    assert cli("timeline", ".", "--axis", "time").report["findings"][0]["file"] == "b.h5:time=0 h"
+    ocean("b.h5", np.ones((2, 2, 3)), first_hour=12)
+    assert "Name the files in order" in cli("timeline", ".", "--axis", "time").said

@@ -73,6 +73,15 @@ def test_quantiles(cli, kernel, dtype, size):
     assert [found[share] for share in QUANTILES] == pytest.approx(wanted, rel=1e-12 if values.itemsize == 2 else 0.01)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
+@pytest.mark.parametrize("mean", [101325, -101325])
+def test_quantiles_of_a_narrow_field(cli, dtype, mean):
+    np.save("p.npy", values := np.random.default_rng(0).normal(mean, 100, 50_000).astype(dtype))
+    found = cli("scan", "p.npy", "--detail").tensors["p"]["quantiles"]
+    wanted = np.quantile(values, list(map(float, QUANTILES)))
+    assert [found[share] for share in QUANTILES] == pytest.approx(wanted, abs=float(np.ptp(values)) / 100)
+
+
 @pytest.mark.parametrize("dtype", ["u1", "u2", "u4"])
 @pytest.mark.parametrize("size", [0, 1, 7, 10_001])
 def test_patterns_are_counted_by_their_leading_bits(kernel, dtype, size):

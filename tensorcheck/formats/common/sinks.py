@@ -22,6 +22,7 @@ from tensorcheck.numerics.decode import flat
 from tensorcheck.storage.stores import Region
 
 _WRITE_BACK_BYTES = 16 << 20
+_MOST_HELD_BYTES = 128 << 20  # A block of wide records for each of the most threads.
 
 
 class Sink(ABC):
@@ -29,6 +30,9 @@ class Sink(ABC):
 
     @abstractmethod
     def write(self, box: Box, block: Array) -> None: ...
+
+    def flush(self) -> None:  # noqa: B027
+        """After the last block of an edit."""
 
 
 class ReadableSink(Sink):
@@ -141,25 +145,60 @@ class PackedSink(Sink):
                 self.file.write(self.offset + first // 2, (old | values[::2] & 15 | values[1::2] << 4).data)
 
 
+class RecordsEditor:
+    """Changes fields of records that are written already. Those of one block are gathered, and stored at once."""
+
+    def __init__(self, whole: ReadableSink) -> None:
+        self.whole, self._fields, self._lock = whole, 0, threading.RLock()
+        self._held: dict[tuple[Shape, Shape], list[tuple[FieldSink, Box, Array]]] = {}
+        self._held_bytes = 0
+
+    def sink(self, leaf: records.Leaf, dtype: DType) -> Sink:
+        self._fields += 1
+        return FieldSink(self, leaf, dtype)
+
+    def add(self, field: "FieldSink", box: Box, block: Array) -> None:
+        split = len(box) - len(field.leaf.shape)
+        key, block = (boxes.origin(box[:split]), boxes.shape_of(box[:split])), np.array(block)
+        with self._lock:
+            self._held.setdefault(key, []).append((field, box[split:], block))
+            self._held_bytes += block.nbytes
+            if len(self._held[key]) == self._fields:
+                self._store(*key)
+            elif self._held_bytes > _MOST_HELD_BYTES:
+                self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            for key in list(self._held):
+                self._store(*key)
+
+    def _store(self, corner: Shape, shape: Shape) -> None:
+        box = tuple(slice(at, at + length) for at, length in zip(corner, shape, strict=True))
+        values = self.whole.read(box)
+        for field, inner, block in self._held.pop((corner, shape)):
+            field.put(values, inner, block)
+            self._held_bytes -= block.nbytes
+        self.whole.write(box, values)
+
+
 class FieldSink(Sink):
-    """One field of records that are written already."""
-
-    _lock = threading.Lock()
-
-    def __init__(self, parent: ReadableSink, leaf: records.Leaf, dtype: DType) -> None:
-        self.parent, self.leaf, self.dtype = parent, leaf, dtype
+    def __init__(self, editor: RecordsEditor, leaf: records.Leaf, dtype: DType) -> None:
+        self.editor, self.leaf, self.dtype = editor, leaf, dtype
 
     def write(self, box: Box, block: Array) -> None:
-        split = len(box) - len(self.leaf.shape)
-        with self._lock:
-            whole = self.parent.read(box[:split])
-            field = boxes.part(records.field_of(whole, self.leaf.path), box[split:])
-            if field.dtype.names:
-                parts = flat(block).view(self.dtype.part.storage).reshape(*block.shape, 2)
-                field[field.dtype.names[0]], field[field.dtype.names[1]] = parts[..., 0], parts[..., 1]
-            else:
-                field[...] = block.view(field.dtype) if field.dtype.kind == "V" else block
-            self.parent.write(box[:split], whole)
+        self.editor.add(self, box, block)
+
+    def flush(self) -> None:
+        self.editor.flush()
+
+    def put(self, values: Array, inner: Box, block: Array) -> None:
+        field = boxes.part(records.field_of(values, self.leaf.path), inner)
+        if field.dtype.names:
+            parts = flat(block).view(self.dtype.part.storage).reshape(*block.shape, 2)
+            field[field.dtype.names[0]], field[field.dtype.names[1]] = parts[..., 0], parts[..., 1]
+        else:
+            field[...] = block.view(field.dtype) if field.dtype.kind == "V" else block
 
 
 class ArraySink(Sink):

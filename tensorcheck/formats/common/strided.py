@@ -47,7 +47,7 @@ def strided_tile(shape: Shape, strides: Shape, itemsize: int) -> Shape:
     """A block's shape that follows the order in memory, and spans about a block of it."""
     tile, values = [1] * len(shape), 1
     for axis in reversed(slowest_first(strides)):
-        room = min(BLOCK_VALUES // values, BLOCK_BYTES // max(abs(strides[axis]), itemsize * values, 1))
+        room = min(BLOCK_VALUES // values, boxes.block_bytes(itemsize) // max(abs(strides[axis]), itemsize * values, 1))
         tile[axis] = max(1, min(shape[axis], room))
         values *= tile[axis]
         if tile[axis] < shape[axis]:

@@ -112,11 +112,11 @@ class Deflated(Dataset):
 class Ragged(Source):
     """The rows of a variable-length leaf, joined end to end."""
 
-    ROWS = 256
+    ROW_BYTES = 1 << 15  # A guess.
 
     def __init__(self, parent: Source, outer: records.Leaf, inner: records.Leaf, dtype: DType) -> None:
         self.parent, self.outer, self.inner, self.dtype = parent, outer, inner, dtype
-        slab = boxes.tile_of(parent.shape, boxes.BLOCK_BYTES // self.ROWS)
+        slab = boxes.tile_of(parent.shape, self.ROW_BYTES)
         self.slabs = list(boxes.grid(boxes.whole(parent.shape), slab))
         self.starts, self.row_lengths = [0], 0
         for box in self.slabs:

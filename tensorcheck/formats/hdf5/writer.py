@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from typing import Any
 
 import h5py
@@ -14,7 +15,7 @@ from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import WriteError
 from tensorcheck.core.tensor import Tensor
 from tensorcheck.formats.common import records, writer
-from tensorcheck.formats.common.sinks import FieldSink, ReadableSink, Sink, output_file
+from tensorcheck.formats.common.sinks import ReadableSink, RecordsEditor, Sink, output_file
 from tensorcheck.formats.hdf5 import conventions, handles
 from tensorcheck.formats.hdf5.output import Output
 from tensorcheck.formats.hdf5.rebuild import LOSSLESS_FILTERS, Replacement, rebuild
@@ -24,19 +25,27 @@ _MATLAB_CLASSES = {"float64": "double", "float32": "single", "complex128": "doub
 _IN_TYPE_OF_DATA = ("_FillValue", "missing_value", "valid_min", "valid_max", "valid_range", "actual_range")
 
 
+class _Destination:
+    """Only the latest datasets stay open, since each takes 20 KB."""
+
+    def __init__(self, disk: Output, file: Any) -> None:
+        self.disk, self.file = disk, file
+        self.dataset = lru_cache(maxsize=32)(partial(h5py.h5d.open, file.id))
+
+
 class DatasetSink(ReadableSink):
-    def __init__(self, disk: Output, dataset: Any, raw: np.dtype[Any]) -> None:
-        self.disk, self.dataset, self.raw = disk, dataset, raw
+    def __init__(self, output: _Destination, name: bytes, raw: np.dtype[Any]) -> None:
+        self.output, self.name, self.raw = output, name, raw
 
     def read(self, box: Box) -> Array:
-        values = np.zeros(boxes.shape_of(box), self.raw)
-        self.dataset.read(*select(self.dataset, box), values, _memory_type(self.dataset.get_type(), self.raw))
+        dataset, values = self.output.dataset(self.name), np.zeros(boxes.shape_of(box), self.raw)
+        dataset.read(*select(dataset, box), values, _memory_type(dataset.get_type(), self.raw))
         return values
 
     def write(self, box: Box, block: Array) -> None:
-        self.disk.raise_if_failed()
-        values = np.asarray(block, self.raw.base, order="C")
-        self.dataset.write(*select(self.dataset, box), values, _memory_type(self.dataset.get_type(), self.raw))
+        self.output.disk.raise_if_failed()
+        dataset, values = self.output.dataset(self.name), np.asarray(block, self.raw.base, order="C")
+        dataset.write(*select(dataset, box), values, _memory_type(dataset.get_type(), self.raw))
 
 
 def _memory_type(stored: Any, raw: np.dtype[Any]) -> Any:
@@ -140,46 +149,48 @@ class Writer(writer.Writer):
         if not self.target.fresh and not self.replacements:
             with output_file(path) as copy:
                 copy.append(self.file.origin.region)
-        with Output(path) as self._disk:
-            if self.replacements:
-                output = rebuild(self.file.origin.region, self._disk, self.replacements)
-            else:
-                output = (
-                    h5py.File(self._disk, "w", track_order=True) if self.target.fresh else h5py.File(self._disk, "r+")
-                )
-            with output:
-                yield (
-                    {t: self._new(output, t) for t in self.file.tensors} if self.target.fresh else self._edited(output)
-                )
-            self._disk.raise_if_failed()
+        with Output(path) as disk:
+            with self._open(disk) as file:
+                output = _Destination(disk, file)
+                if self.target.fresh:
+                    yield {tensor: self._new(output, tensor) for tensor in self.file.tensors}
+                else:
+                    yield self._edited(output)
+            disk.raise_if_failed()
 
-    def _new(self, output: Any, tensor: Tensor) -> Sink:
+    def _open(self, disk: Output) -> Any:
+        if self.replacements:
+            return rebuild(self.file.origin.region, disk, self.replacements)
+        return h5py.File(disk, "w", track_order=True) if self.target.fresh else h5py.File(disk, "r+")
+
+    def _new(self, output: _Destination, tensor: Tensor) -> Sink:
         dtype = self.dtype_of(tensor)
-        dataset = output.create_dataset(tensor.name, tensor.shape, _stored_type(dtype, dtype.storage))
+        dataset = output.file.create_dataset(tensor.name, tensor.shape, _stored_type(dtype, dtype.storage))
         if not dtype.in_numpy:
             dataset.attrs["dtype"] = dtype.name
         if (missing := self.missing_of(tensor)) is not None:
             dataset.attrs["_FillValue"], dataset.attrs["missing_value"] = missing[:1], missing
-        sink = DatasetSink(self._disk, dataset.id, dtype.storage)
+        sink = DatasetSink(output, tensor.name.encode(), dtype.storage)
         sink.tile = boxes.tile_of(tensor.shape, dtype.storage.itemsize)
         return sink
 
-    def _edited(self, output: Any) -> writer.Sinks:
+    def _edited(self, output: _Destination) -> writer.Sinks:
         sinks: dict[Tensor, Sink] = {}
-        filled = set()
+        editors: dict[bytes, RecordsEditor] = {}
         for tensor, edit in self.edits.items():
             name, source = tensor.origin.place.path, tensor.source
-            dataset, replacement = h5py.h5d.open(output.id, name), self.replacements.get(name)
+            dataset, replacement = output.dataset(name), self.replacements.get(name)
             if not isinstance(source, records.Field):
                 big_endian = (
                     hasattr(stored := dataset.get_type(), "get_order") and stored.get_order() == h5py.h5t.ORDER_BE
                 )
                 raw = edit.dtype.storage.newbyteorder(">" if big_endian else "=")
-                sinks[tensor] = DatasetSink(self._disk, dataset, raw)
+                sinks[tensor] = DatasetSink(output, name, raw)
                 continue
-            whole = DatasetSink(self._disk, dataset, dataset.dtype)
-            if replacement and name not in filled:
-                filled.add(name)
-                writer.copy_records(source.parent, whole, whole.raw, replacement.types)
-            sinks[tensor] = FieldSink(whole, source.leaf, edit.dtype)
+            if name not in editors:
+                whole = DatasetSink(output, name, dataset.dtype)
+                editors[name] = RecordsEditor(whole)
+                if replacement:
+                    writer.copy_records(source.parent, whole, whole.raw, replacement.types)
+            sinks[tensor] = editors[name].sink(source.leaf, edit.dtype)
         return sinks

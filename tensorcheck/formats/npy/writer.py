@@ -13,7 +13,7 @@ from tensorcheck.core.tensor import Tensor
 from tensorcheck.formats.common import writer
 from tensorcheck.formats.common.arrays import Header
 from tensorcheck.formats.common.records import Field
-from tensorcheck.formats.common.sinks import FieldSink, OutputFile, Sink, StridedSink, output_file
+from tensorcheck.formats.common.sinks import OutputFile, RecordsEditor, Sink, StridedSink, output_file
 from tensorcheck.formats.npy import MAGIC
 from tensorcheck.formats.npy.reader import StoredArray
 
@@ -100,4 +100,5 @@ class Writer(writer.Writer):
         whole = StridedSink(file, file.size - header.nbytes, header.shape, header.raw, header.strides)
         if changes:
             writer.copy_records(fields[edited[0]].parent, whole, header.raw, changes)
-        return {tensor: FieldSink(whole, field.leaf, self.dtype_of(tensor)) for tensor, field in fields.items()}
+        editor = RecordsEditor(whole)
+        return {tensor: editor.sink(field.leaf, self.dtype_of(tensor)) for tensor, field in fields.items()}

@@ -1,6 +1,5 @@
 """NumPy arrays and scalars inside a pickle."""
 
-import math
 import re
 from typing import Any
 
@@ -88,8 +87,9 @@ def _add(walk: Walk, node: Node, header: Header, region: Region, options: ReadOp
 def _scalar(walk: Walk, node: Node, dtype: Any, data: Any) -> Children:
     if type(data) in (bytes, str) or getattr(data, "kind", "") == "_codecs.encode":
         raw, _ = _dtype(dtype, 0)
-        if raw.kind in "fc" and not np.isfinite(number := np.frombuffer(region_of(data).read(0, raw.itemsize), raw)[0]):
-            walk.warn_if_nonfinite(node, math.nan if np.isnan(number) else float(number.real + number.imag))
+        if raw.kind in "fc":
+            number = np.frombuffer(region_of(data).read(0, raw.itemsize), raw)[0]
+            walk.add_number(node, float(number.real) + float(number.imag), is_finite=bool(np.isfinite(number)))
         return []
     return [(None, data)]
 

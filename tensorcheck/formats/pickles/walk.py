@@ -17,7 +17,8 @@ Children = list[tuple[Any, Any]]  # Keys with their values. With the key None, a
 _HOLDERS = (Object, list, tuple, Persistent, Region, bytes)
 _TRANSPARENT_KEYS = ("_modules", "_parameters", "_buffers")  # Without them, a module's names are its state_dict's.
 _MOST_FLOAT_WARNINGS = _MOST_NUMBERS = 100
-_RECORDED = ("loss", "scale", "_norm")  # The endings of the keys whose numbers are kept.
+_RECORDED = ("loss", "scale", "_norm", "growth_factor")  # The endings of the keys whose numbers are kept.
+_HISTORIES = ("loss", "losses", "loss_history")  # Of the lists whose last number is.
 
 
 class Node(NamedTuple):
@@ -26,6 +27,7 @@ class Node(NamedTuple):
     order: tuple[int, ...] = ()
     role: Role | None = None
     sparse: "SparseValues | None" = None
+    is_latest: bool = False  # Whether it ends a history.
 
 
 # Reads the values that it knows and returns their children, or returns None.
@@ -62,8 +64,10 @@ class Walk:
             )
         self._found.append((node.order, tensor))
 
-    def warn_if_nonfinite(self, node: Node, value: float) -> None:
-        if not math.isfinite(value) and self._float_warnings < _MOST_FLOAT_WARNINGS:
+    def add_number(self, node: Node, value: float, *, is_finite: bool) -> None:
+        if (node.is_latest or node.name.endswith(_RECORDED)) and len(self.file.numbers) < _MOST_NUMBERS:
+            self.file.numbers[node.name] = value
+        if not is_finite and self._float_warnings < _MOST_FLOAT_WARNINGS:
             self._float_warnings += 1
             self.file.warn("python-float", self.name_of(node), f"this Python number is {words.number(value)}", value)
 
@@ -74,7 +78,7 @@ class Walk:
             node = pending.popleft()
             limits.check("the depth of nesting", len(node.order), limits.NESTING)
             if type(node.value) is float:
-                self.warn_if_nonfinite(node, node.value)
+                self.add_number(node, node.value, is_finite=math.isfinite(node.value))
                 continue
             children = self._read(node)
             if (children is None or len(children) > 4) and id(node.value) in entered:
@@ -112,13 +116,12 @@ class Walk:
                 value, role = value.value, "index"
             sparse = value if isinstance(value, SparseValues) else None
             value = sparse.value if sparse else value
-            is_recorded = type(value) is float and type(key) is str and key.endswith(_RECORDED)
+            is_latest = type(parent.value) is list and key == len(children) - 1 and parent.name.endswith(_HISTORIES)
+            is_recorded = type(value) is float and (is_latest or (type(key) is str and key.endswith(_RECORDED)))
             if type(value) in _HOLDERS or is_recorded or (type(value) is float and not math.isfinite(value)):
                 part = _label(key, position)
                 name = f"{parent.name}.{part}" if parent.name and part else parent.name or part
-                if is_recorded and len(self.file.numbers) < _MOST_NUMBERS:
-                    self.file.numbers[name] = value
-                yield Node(name, value, (*parent.order, position), role, sparse)
+                yield Node(name, value, (*parent.order, position), role, sparse, is_latest)
 
 
 def _parameter_group(group: Any) -> dict[int, str | None]:

@@ -95,6 +95,8 @@ class Readings:
         own, by_tie = {flow.tensor for flow in flows}, {flow.tensor.tie: flow for flow in flows if flow.tensor.tie}
         copies = {t: _copy(t, by_tie.get(t.tie), sink) for t, sink in sinks.items() if t not in own}
         self._read(written, self._open(questions), sinks, copies, label)
+        for sink in sinks.values():
+            sink.flush()
 
     def _open(self, questions: Iterable[Question[Any]]) -> dict[Selected, list[Question[Any]]]:
         asked: dict[Selected, list[Question[Any]]] = {}

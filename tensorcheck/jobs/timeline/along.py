@@ -10,6 +10,7 @@ from tensorcheck.checks.policy import Policy, PolicyRule
 from tensorcheck.checks.values import LABELS, Examined
 from tensorcheck.core import axes, words
 from tensorcheck.core.entries import TensorEntry
+from tensorcheck.core.errors import UsageError
 from tensorcheck.core.inventory import failed
 from tensorcheck.core.report import Finding
 from tensorcheck.core.selection import Selected
@@ -48,6 +49,7 @@ class AlongAxis(Gatherer):
                 self.run.inventory.append(failed(path, None, why))
                 self.run.moments.append(Moment(path, None, is_unreadable=True))
                 return
+            _refuse_other_times(inputs.selected(), sliced)
             counts_small = any({"zeros", "subnormal"} & set(rule.conditions[0].names) for rule in self.demands)
             scanned = scan(inputs, self.policy, self.engine, Depth(axes=sliced, counts_small=counts_small))
             self.run.account_for(path, inputs, scanned)
@@ -62,8 +64,10 @@ class AlongAxis(Gatherer):
             longest = max(stepping, key=lambda each: (each.tensor.shape[sliced[each.tensor]], each.tensor.size))
             ticks = coordinates.ticks(longest.file, longest.tensor, sliced[longest.tensor])
             for index in range(len(self.run.moments) - start, length):
-                name = f"{longest.file.path}:{ticks.name(index)}"
-                self.run.moments.append(Moment(name, start + index, ticks.time(index)))
+                tick = ticks.name(index)
+                self.run.moments.append(
+                    Moment(f"{longest.file.path}:{tick}", start + index, ticks.time(index), tick=tick)
+                )
             for moment in self.run.moments[start : start + length]:
                 moment.is_unreadable |= bool(scanned.report.errors)
             self._add_steps(saved, scanned, keys, range(start, start + length))
@@ -111,7 +115,8 @@ class AlongAxis(Gatherer):
                 self.demand(span.start + index, None, applied)
                 for each, seen in covered.items():
                     if entry := _entry_at(seen, steps.get(each), index):
-                        self.demand(span.start + index, keys[each], Covered(applied, moment.path, seen.tensor, entry))
+                        where = moment.within(each.file.path)
+                        self.demand(span.start + index, keys[each], Covered(applied, where, seen.tensor, entry))
 
     def _add_tensor(
         self, key: str, seen: Examined, slices: Slices, saved: Saved, start: int, failure: Finding | None
@@ -133,7 +138,7 @@ class AlongAxis(Gatherer):
             index = int(np.flatnonzero(bad)[0])
             if seen.forbidden:
                 failure = failure._replace(message=self._onset(seen, slices, index))
-            failure = failure._replace(file=self.run.moments[start + index].path)
+            failure = failure._replace(file=self.run.moments[start + index].within(file.path))
             self.run.tell_once(("nonfinite", key), Event(start + index, Weight.NONFINITE, failure, series))
 
     def _onset(self, seen: Examined, slices: Slices, index: int) -> str:
@@ -157,6 +162,15 @@ def _along(tensors: Sequence[Tensor], axis: str) -> dict[Tensor, int]:
     length = largest.shape[found[largest]]
     alike = {tensor: 0 for tensor in tensors if tensor.shape == (length,)}
     return alike | {tensor: at for tensor, at in found.items() if tensor.shape[at] == length}
+
+
+def _refuse_other_times(selected: Sequence[Selected], sliced: Mapping[Tensor, int]) -> None:
+    """Files that have one place in the run must begin at one time."""
+    stepping = {each.file: each.tensor for each in _leading([each for each in selected if each.tensor in sliced])}
+    ticks = [coordinates.ticks(file, tensor, sliced[tensor]) for file, tensor in stepping.items() if len(stepping) > 1]
+    if len({each.name(0) for each in ticks if each.values is not None}) > 1:
+        examples = words.listing([file.path for file in stepping], most=3)
+        raise UsageError(f"the order of {examples} is unclear: they begin at different times. Name the files in order")
 
 
 def _leading(stepping: Sequence[Selected]) -> Sequence[Selected]:

@@ -1,7 +1,7 @@
 """Where a tensor leaves its healthy range. Sizes are followed as the logarithm of their highest value so far."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class Rise(NamedTuple):
 
     @property
     def factor(self) -> float:
-        return self.after / self.before
+        return self.after / self.before if self.before else math.inf
 
 
 def usual_sizes(everything: Iterable[Series]) -> dict[str, Array]:
@@ -49,9 +49,9 @@ def rise_of(series: Series, clock: Array, usual: Mapping[str, Array]) -> Rise | 
     bad = np.flatnonzero(figures.bad > 0)
     stop = int(bad[0]) if bad.size else clock.size
     measures: dict[Measure, Array] = {"absmax": figures.absmax, "the norm": figures.l2}
-    if not series.is_learned and np.nanmax(figures.absmax) >= 2 * np.nanmin(figures.absmax):
+    if not series.is_learned and np.nanmax(figures.spread) >= np.nanmin(figures.absmax) / STANDS_OUT:
         measures["max − min"] = figures.spread  # A field's mean can hide its growth for long.
-    rises = []
+    rises = list(_absurd_beginning(series))
     for measure, sizes in measures.items():
         known = np.flatnonzero(sizes[:stop] > 0)
         if known.size > 1 and sizes[known].max() / _BEFORE_NAN >= sizes[known[0]]:
@@ -59,6 +59,14 @@ def rise_of(series: Series, clock: Array, usual: Mapping[str, Array]) -> Rise | 
             if rise := curve.rise(usual.get(series.kind) if series.is_learned else None):
                 rises.append(rise)
     return min(rises, key=_precedence, default=None)
+
+
+def _absurd_beginning(series: Series) -> Iterator[Rise]:
+    """What has been zero has no level to be held to."""
+    absmax = series.figures.absmax
+    first = int((absmax > 0).argmax())
+    if (absmax[:first] == 0).any() and absmax[first] >= _ABSURD:
+        yield Rise(series, "absmax", first, first, 0, float(absmax[first]))
 
 
 def _precedence(rise: Rise) -> tuple[int, float]:
@@ -87,7 +95,8 @@ class _Curve:
         for end in np.flatnonzero((starts >= 0) & (np.diff(self.peak, prepend=np.inf) > 0)).tolist():
             start = int(starts[end])
             floor = self._floor(usual, start)
-            if self.absmax[end] >= floor and self._is_sustained(start, end) and not self._is_a_ramp(start, end):
+            is_unhealthy = self._is_sustained(start, end) and not self._is_a_ramp(start, end)
+            if self.absmax[end] >= floor and (is_unhealthy or self._swings_through_zero(start, end)):
                 return self._dated(start, end, floor)
         return None
 
@@ -105,6 +114,12 @@ class _Curve:
             return self.measure != "max − min"  # It jumps whenever something begins to happen.
         middle = float(np.interp((self.clock[start] + self.clock[end]) / 2, self.clock, self.peak))
         return bool(self.peak[end] - middle >= _SUSTAINED * (middle - self.peak[start]))
+
+    def _swings_through_zero(self, start: int, end: int) -> bool:
+        """As a pressure or a temperature never should, that was close to its mean a step before."""
+        was_narrow = self.sizes[start] < self.absmax[start] / STANDS_OUT
+        is_jump = self.measure == "max − min" and end == start + 1
+        return bool(is_jump and was_narrow and self.sizes[end] > self.absmax[end] > 2 * self.absmax[start])
 
     def _is_a_ramp(self, start: int, end: int) -> bool:
         """Whether a field is only on its way to its working size."""

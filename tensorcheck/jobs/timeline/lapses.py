@@ -42,7 +42,9 @@ def lapses(series: Series, is_whole: Array) -> Iterator[Lapse]:
         if not is_told:
             yield Lapse(series, "gaps", positions[onset:], gaps[0], gaps[-1])
     limit = _ABSURD_WEIGHT ** (1 + series.holds_squares) if series.is_matrix or series.role == "optimizer" else _ABSURD
-    if series.is_learned and not _MASK.search(series.key) and figures.absmax[0] >= limit:
+    # A field may be vast, but does not then shrink to an ordinary size in one step.
+    is_garbage = figures.absmax[0] >= _ABSURD and (figures.absmax[1:2] < _ABSURD_WEIGHT).any()
+    if not _MASK.search(series.key) and (figures.absmax[0] >= limit if series.is_learned else is_garbage):
         yield Lapse(series, "absurd", positions, after=figures.absmax[0])
 
 

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby, takewhile
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain, groupby, takewhile
 from typing import NamedTuple
 
 from tensorcheck.core import locations, words
@@ -14,6 +14,7 @@ from tensorcheck.jobs.timeline.stamps import Ambiguous, is_numbered, stamps, ste
 
 _LAST = re.compile(r"last|latest|final", re.IGNORECASE)
 _FINAL_MODEL = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?")  # As a Trainer saves it at the end.
+_RESTART = re.compile(r"(run|restart|resume|job|attempt|seg(ment)?|leg|version)[\W_]?\d+/", re.IGNORECASE)
 _NO_PLACE = "its name gives no place in the run. Name the checkpoints one by one to include it"
 
 
@@ -46,6 +47,9 @@ def checkpoints(paths: Sequence[str], exclude_files: Sequence[str]) -> Order:
     # A checkpoint folder whose save has only begun holds no tensor file yet, and must not be passed over.
     held += [each.relative for each in found.others if re.match(r"(checkpoint|step)\D*\d+/", each.relative)]
     children = {_path(root, name): name for name in _children(held)}
+    if _are_restarts(children.values(), held):
+        runs = [checkpoints([path], exclude_files) for path in sorted(children, key=natural_key)]
+        return Order(*(list(chain(*parts)) for parts in zip(*runs, strict=True)))
     numbered = {path: name for path, name in children.items() if is_numbered(name)}
     if not numbered:
         return _as_named(paths)
@@ -81,6 +85,12 @@ def _children(held: Sequence[str]) -> set[str]:
         depth += 1
         children = {"".join(re.findall(r"[^/]+/?", name)[:depth]) for name in held}
     return children
+
+
+def _are_restarts(children: Collection[str], held: Sequence[str]) -> bool:
+    """Whether the folders are stretches of the run, each with checkpoints of its own."""
+    is_each_a_run = bool(children) and all(map(_RESTART.fullmatch, children))
+    return is_each_a_run and all(is_numbered(name.partition("/")[2]) for name in held)
 
 
 def _path(root: str, name: str) -> str:

@@ -17,8 +17,10 @@ from tensorcheck.storage.stores import open_store
 
 _TRAINER_STATE = "trainer_state.json"
 _NAMES: dict[Quantity, re.Pattern[str]] = {  # Matched against FILE.NAME.
-    "loss": re.compile(r"[./]((train|training|last|avg|mean|epoch|running|current|total)[_/])?loss(_\d+)?$"),
-    "val_loss": re.compile(r"[./](val|valid|validation|eval)_loss$"),
+    "loss": re.compile(
+        r"(?<!val)(?<!valid)(?<!test)[./]((train|training|last|avg|mean|epoch|running|current|total)[_/])?loss(es|_history)?([_.]\d+)?$"
+    ),
+    "val_loss": re.compile(r"[./](val|valid|validation|eval)_loss(es|_history)?(\.\d+)?$"),
     "grad_norm": re.compile(r"[./]grad(ient)?_norm$"),
     "loss_scale": re.compile(r"(?i)(scaler\w*|precision\w*|scaling_state)[./]_?scale$|[./](loss|cur)_scale$"),
 }
@@ -47,7 +49,11 @@ class Record:
         """Returns the logs that cannot be read."""
         for file in inputs.files:
             for name, value in file.numbers.items():
-                self._offer(Reading(position, step, value, file.path, name), file.stem)
+                reading = Reading(position, step, value, file.path, name)
+                if name.endswith("scale") and name.removesuffix("scale") + "growth_factor" in file.numbers:
+                    self._keep("loss_scale", reading)  # A GradScaler's state, under any key.
+                else:
+                    self._offer(reading, file.stem)
         self.read_scalars(position, step, examined)
         unread = []
         for path in (each.path for each in inputs.found.others if os.path.basename(each.path) == _TRAINER_STATE):
@@ -64,12 +70,15 @@ class Record:
                 self._offer(Reading(position, step, float(seen.stats.low), file.path, seen.tensor.name), file.stem)
 
     def _offer(self, reading: Reading, stem: str) -> None:
-        """A checkpoint has one reading of each quantity."""
         for quantity, pattern in _NAMES.items():
             if pattern.search(f"{stem}.{reading.name}"):
-                known = self._saved.setdefault(quantity, [])
-                if not known or known[-1].position < reading.position:
-                    known.append(reading)
+                self._keep(quantity, reading)
+
+    def _keep(self, quantity: Quantity, reading: Reading) -> None:
+        """A checkpoint has one reading of each quantity."""
+        known = self._saved.setdefault(quantity, [])
+        if not known or known[-1].position < reading.position:
+            known.append(reading)
 
     def _read_log(self, position: int, path: str) -> None:
         """Each log repeats the ones before it."""

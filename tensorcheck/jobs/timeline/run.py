@@ -53,6 +53,11 @@ class Moment:
     nan: int = 0
     inf: int = 0
     global_norm: Number = 0
+    tick: str = ""  # Along an axis, its coordinate.
+
+    def within(self, file: str) -> str:
+        """Each variable may have a file of its own."""
+        return f"{file}:{self.tick}" if self.tick else file
 
 
 @dataclass

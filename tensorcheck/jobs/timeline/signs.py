@@ -40,7 +40,7 @@ def of_growth(run: Run, last: int, policy: Policy, engine: Engine) -> Iterator[E
 
 def _place(run: Run, series: Series, position: int) -> tuple[str, str]:
     place = series.place_at(position)
-    return place.file if place.axis is None else run.moments[position].path, place.name
+    return run.moments[position].within(place.file), place.name
 
 
 def _where(rise: Rise, policy: Policy, engine: Engine) -> str:

@@ -1,7 +1,7 @@
 """What the names of a run's files or groups say about their order."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,8 +20,14 @@ _MONTH = re.compile(rf"(?i){_START}({'|'.join(_MONTHS)})(uary|ruary|ch|il|e|y|us
 _YEAR = r"(?:1[89]|2[01])\d\d"
 _YEAR_FIRST = re.compile(rf"(?<!\d)({_YEAR})[-_./]?(0[1-9]|1[0-2])[-_./]?([0-3]\d)(?!\d)")
 _YEAR_LAST = re.compile(rf"(?<!\d)(\d\d?)[-_.](\d\d?)[-_.]({_YEAR})(?!\d)")
+_YEAR_LAST_JOINED = re.compile(rf"(?<!\d)((?!00)[0-3]\d)((?!00)[0-3]\d)({_YEAR})(?!\d)")
 _YEAR_AND_MONTH = re.compile(rf"(?<!\d)({_YEAR})[-_](0[1-9]|1[0-2])()(?!\d)")
 _AFTER_A_DATE = re.compile(r"(?:(?<![A-Za-z\d])|(?<=[\d_-][Tfh]))\d+")  # A time of day, or a forecast's lead time.
+_UNITS: Sequence[Mapping[str, float]] = (
+    {"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9},
+    {"fs": 1e-15, "ps": 1e-12, "ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86400},
+)
+_LAST_NUMBER = re.compile(rf"(?<![\d.])({_NUMBER})([A-Za-z]*)(?=\D*$)")
 _POINTED = re.compile(r"(\d+)\.(\d+)")
 
 
@@ -50,8 +56,28 @@ def is_numbered(name: str) -> bool:
 
 def stamps(names: Sequence[str]) -> list[Stamp]:
     """For numbered names. They are read together, since only the others tell what a number in one of them means."""
-    stems = [stem(name) for name in names]
+    stems = _with_signs(_in_one_unit([stem(name) for name in names]))
     return _labelled(stems) or _dated(stems) or _by_numbers(stems)
+
+
+def _in_one_unit(names: Sequence[str]) -> Sequence[str]:
+    """As for 750k and 1M, or 900ms and 1s."""
+    numbers = [found for found in map(_LAST_NUMBER.search, names) if found]
+    used = {found[2] for found in numbers}
+    sizes = next((sizes for sizes in _UNITS if used <= sizes.keys()), None)
+    if len(numbers) < len(names) or len(used) < 2 or not sizes:
+        return names
+    plain = [f"{float(each[1].replace('p', '.')) * sizes[each[2]]:.15g}" for each in numbers]
+    return [_LAST_NUMBER.sub(number, name, count=1) for name, number in zip(names, plain, strict=True)]
+
+
+def _with_signs(names: Sequence[str]) -> list[str]:
+    """A hyphen only parts words, unless another name has none there: t-1.0 and t1.0."""
+    heads = [re.split(r"\d", name, maxsplit=1)[0] for name in names]
+    signed = {head for head in set(heads) if f"{head}-" in heads}
+    bases = [head.removesuffix("-") for head in heads]
+    pairs = zip(names, bases, strict=True)
+    return [f"{base}={name.removeprefix(base)}" if base in signed else name for name, base in pairs]
 
 
 def _masked(name: str) -> str:
@@ -92,7 +118,8 @@ def _dated(names: Sequence[str]) -> list[Stamp] | None:
         raise Ambiguous("they name months, but not as whole dates")
     if found := _dates(names, _YEAR_FIRST, (1, 2, 3)):
         return found
-    day_first, month_first = _dates(names, _YEAR_LAST, (3, 2, 1)), _dates(names, _YEAR_LAST, (3, 1, 2))
+    year_last = _YEAR_LAST_JOINED if all(map(_YEAR_LAST_JOINED.search, names)) else _YEAR_LAST
+    day_first, month_first = _dates(names, year_last, (3, 2, 1)), _dates(names, year_last, (3, 1, 2))
     if day_first and month_first and _ranking(day_first) != _ranking(month_first):
         raise Ambiguous("their dates may begin with the day or with the month")
     return day_first or month_first or _dates(names, _YEAR_AND_MONTH, (1, 2, 3))

@@ -34,7 +34,9 @@ class Replace(Changing):
         repaired = [self._changed(flow) for flow in self.chosen(flows, context)]
         readings = yield HandOn([flow.measurement for flow in repaired], repaired)
         rows = [RepairedTensor(flow.path, flow.name, flow.tensor.size, readings.marks(flow).total) for flow in repaired]
-        return Outcome(ValuesReplaced(self.title, rows, sum(row.replaced for row in rows)))
+        masked = [flow.name for flow in repaired if "nan" in self.kinds and readings.stats(flow).missing]
+        notes = [f"Declared fill values are no NaN, and stay: {words.listing(masked)}"] if masked else []
+        return Outcome(ValuesReplaced(self.title, rows, sum(row.replaced for row in rows)), notes=notes)
 
     def _changed(self, flow: Flow) -> Flow:
         value, beyond, _ = encode(np.array([self.value]), flow.dtype, saturate=False)
