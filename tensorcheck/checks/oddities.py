@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from statistics import median_low
 from typing import Literal, NamedTuple
 
 from tensorcheck.checks.values import Examined
@@ -51,6 +50,10 @@ def oddities(examined: Iterable[Examined], zero_codes: Collection[Selected]) -> 
                 peers.setdefault(each.file, []).append(absmax)
             if absmax >= _OUTLIER_FACTOR and not _MASK.search(tensor.name):
                 large.append(seen)
+    if not large:
+        return found
+    from statistics import median_low
+
     typical = {file: median_low(peers.get(file) or [0]) for file in {seen.each.file for seen in large}}
     for seen in large:
         usual = typical[seen.each.file]

@@ -17,18 +17,15 @@ _ABSURD_SHARE = 0.5
 
 
 def with_hints(report: Report[Any]) -> Report[Any]:
-    return replace(report, findings=[finding._replace(hint=_hint(finding)) for finding in report.findings])
+    findings = [each._replace(hint=hint) if (hint := _hint(each)) else each for each in report.findings]
+    return replace(report, findings=findings)
 
 
 def _hint(finding: Finding) -> str:
     name = finding.tensor or ""
     match finding.rule, finding.data:
-        case "nonfinite", NonFinite(each=each, kinds=kinds) if each.tensor.nan_is_fill and "nan" in kinds:
-            return "NaN is its declared fill value: if these are gaps and not a blow-up, pass --allow-fill"
-        case "nonfinite", NonFinite(occasion="scale"):
-            return "Find the cause, or leave the tensor out with --exclude"
-        case "nonfinite", NonFinite(kinds=("-inf",), cause=None):
-            return f"If it is a mask, pass --allow {shlex.quote(name + ':-inf')}"
+        case "nonfinite", NonFinite() as bad:
+            return _for_nonfinite(bad, name)
         case "nonfinite", Compared(found=found) if found and not found.unmatched.total:
             return f"If it is a mask, pass --allow {shlex.quote(name + ':nan')}, or :inf"
         case "unwritten", Examined() as seen if seen.unwritten_as and finding.severity == "error":
@@ -43,6 +40,16 @@ def _hint(finding: Finding) -> str:
             return "--overflow raw allows that"
         case "different", Compared(found=found) as pair if found:
             return _tolerances(pair, found)
+    return ""
+
+
+def _for_nonfinite(bad: NonFinite, name: str) -> str:
+    if bad.each.tensor.nan_is_fill and "nan" in bad.kinds:
+        return "NaN is its declared fill value: if these are gaps and not a blow-up, pass --allow-fill"
+    if bad.occasion == "scale":
+        return "Find the cause, or leave the tensor out with --exclude"
+    if bad.kinds == ("-inf",) and not bad.cause:
+        return f"If it is a mask, pass --allow {shlex.quote(name + ':-inf')}"
     return ""
 
 

@@ -83,15 +83,10 @@ class Inputs(NamedTuple):
                     items.append(Item(Fate.CHECKED, file.path, tensor.name))
                 elif not self.selection.takes(tensor):
                     items.append(Item(Fate.LEFT_OUT, file.path, tensor.name, "not selected"))
+                elif excuse:
+                    items.append(Item(Fate.LEFT_OUT, file.path, tensor.name, excuse))
                 else:
-                    items.append(
-                        Item(
-                            Fate.LEFT_OUT if excuse else Fate.FAILED,
-                            file.path,
-                            tensor.name,
-                            excuse or "it was not read",
-                        )
-                    )
+                    items.append(failed(file.path, tensor.name, "it was not read"))
         return items
 
     def refusals(self, selected: Collection[Selected]) -> list[Item]:

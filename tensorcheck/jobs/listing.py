@@ -1,6 +1,7 @@
 """The entries, `totals` and `files` of a report."""
 
 from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from tensorcheck.core.entries import Bin, By, Decoding, FileEntry, Skipped, Tens
 from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.core.wide import Norm
 from tensorcheck.measure.probes import Measured
-from tensorcheck.numerics.slices import Figure, Slices
+
+if TYPE_CHECKING:
+    from tensorcheck.numerics.slices import Slices
 
 
 def entry_of(tensor: Tensor, measured: Measured, first_nonfinite: list[int] | None = None) -> TensorEntry:
@@ -31,7 +34,9 @@ def entry_of(tensor: Tensor, measured: Measured, first_nonfinite: list[int] | No
     return entry._replace(by=_by(tensor, slices)) if slices else entry
 
 
-def _by(tensor: Tensor, slices: Slices) -> By:
+def _by(tensor: Tensor, slices: "Slices") -> By:
+    from tensorcheck.numerics.slices import Figure
+
     axis, table, names = slices.axis, slices.table, axes.names_of(tensor)
     nan, posinf, neginf, missing = table[Figure.NAN : Figure.ZEROS].astype(np.int64)
     unwritten, is_empty = tensor.size // max(tensor.shape[axis], 1) - slices.stored, table[Figure.FINITE] == 0

@@ -15,13 +15,13 @@ from tensorcheck.core.entries import FileEntry, Totals
 from tensorcheck.core.inventory import failed
 from tensorcheck.core.report import Finding, Report
 from tensorcheck.core.selection import Selected
+from tensorcheck.core.tensor import Tensor
 from tensorcheck.jobs import listing
 from tensorcheck.jobs.examine import Subject, apply_rule, examine
 from tensorcheck.jobs.inputs import Inputs, open_paths, unselected_note
 from tensorcheck.measure.engine import Engine, Failure
-from tensorcheck.measure.probes import Measured, survey
+from tensorcheck.measure.probes import Depth, Measured, survey
 from tensorcheck.measure.structure import zero_rows
-from tensorcheck.measure.studies import Depth, study
 from tensorcheck.storage.stores import open_handles
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def scan_inputs(inputs: Inputs, policy: Policy, engine: Engine, extras: Extras =
 
 def scan(inputs: Inputs, policy: Policy, engine: Engine, depth: Depth = _SHALLOW) -> Scanned:
     selected = inputs.selected()
-    measured = dict(zip(selected, study([each.tensor for each in selected], engine, depth), strict=True))
+    measured = dict(zip(selected, _measure([each.tensor for each in selected], engine, depth), strict=True))
     subjects = [Subject(each, each.tensor, result) for each, result in measured.items() if isinstance(result, Measured)]
     outcomes = measured | examine(subjects, policy, engine)
     examined = {each: seen for each, seen in outcomes.items() if isinstance(seen, Examined)}
@@ -102,6 +102,14 @@ def scan(inputs: Inputs, policy: Policy, engine: Engine, depth: Depth = _SHALLOW
     guesses = list(oddities.notes_on(odd))
     report = conclude("scan", body, inventory, inputs.findings + judge(results, policy), notes + guesses, policy)
     return Scanned(report, examined, measured, guesses)
+
+
+def _measure(tensors: Sequence[Tensor], engine: Engine, depth: Depth) -> list[Measured | Failure]:
+    if not (depth.distribution or depth.axes):
+        return survey(tensors, engine)
+    from tensorcheck.measure.studies import study
+
+    return study(tensors, engine, depth)
 
 
 def _oddities(examined: Collection[Examined], engine: Engine) -> dict[Selected, oddities.Oddity]:

@@ -1,8 +1,8 @@
 """Probes: functions from a block and its box to a result that can `merge`. Those of a tensor share a pass."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +14,19 @@ from tensorcheck.measure.engine import Engine, Failure
 from tensorcheck.measure.plan import Job
 from tensorcheck.numerics.decode import decode
 from tensorcheck.numerics.pattern import index_in
-from tensorcheck.numerics.slices import Slices
 from tensorcheck.numerics.stats import Stats, measure
-from tensorcheck.numerics.tally import Distribution
+
+if TYPE_CHECKING:
+    from tensorcheck.numerics.slices import Slices
+    from tensorcheck.numerics.tally import Distribution
+
+
+class Depth(NamedTuple):
+    """What is measured beyond the statistics."""
+
+    distribution: bool = False
+    axes: Mapping[Tensor, int] = {}  # Along which each is sliced.
+    counts_small: bool = False  # Whether each slice's zeros and subnormals are counted.
 
 
 class Results(tuple[Any, ...]):
@@ -29,8 +39,8 @@ class Results(tuple[Any, ...]):
 class Measured(NamedTuple):
     stats: Stats = Stats()
     suspect: Box | None = None  # Holds every NaN and Inf.
-    distribution: Distribution | None = None  # This and the next are added once all is merged.
-    slices: Slices | None = None
+    distribution: "Distribution | None" = None  # This and the next are added once all is merged.
+    slices: "Slices | None" = None
 
     def merge(self, other: "Measured") -> "Measured":
         suspect = self.suspect

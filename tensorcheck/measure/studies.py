@@ -1,8 +1,7 @@
 """A survey that also takes each tensor's distribution, or its statistics along an axis, in the same pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from tensorcheck.core import boxes
 from tensorcheck.core.boxes import Box
@@ -10,15 +9,9 @@ from tensorcheck.core.dtypes import Array
 from tensorcheck.core.tensor import Tensor
 from tensorcheck.measure.engine import Engine, Failure
 from tensorcheck.measure.plan import Job
-from tensorcheck.measure.probes import Measure, Measured, Results, survey, with_gaps
+from tensorcheck.measure.probes import Depth, Measure, Measured, Results, with_gaps
 from tensorcheck.numerics.slices import BySlices, Pieces
 from tensorcheck.numerics.tally import Count, Counted
-
-
-class Depth(NamedTuple):
-    distribution: bool = False
-    axes: Mapping[Tensor, int] = {}  # Along which each is sliced.
-    counts_small: bool = False  # Whether each slice's zeros and subnormals are counted.
 
 
 @dataclass(slots=True)
@@ -60,8 +53,6 @@ class _Probes:
 
 
 def study(tensors: Sequence[Tensor], engine: Engine, depth: Depth) -> list[Measured | Failure]:
-    if not (depth.distribution or depth.axes):
-        return survey(tensors, engine)
     probes = [_Probes.of(tensor, depth) for tensor in tensors]
     jobs = [Job(tensor.source, each, tensor.nbytes) for tensor, each in zip(tensors, probes, strict=True)]
     found = engine.fold(jobs, "Scanning", lambda position, results: probes[position].finish(tensors[position], results))

@@ -54,11 +54,12 @@ class Stats(NamedTuple):
         return {"nan": self.nan, "+inf": self.posinf, "-inf": self.neginf}
 
     def count_of(self, kinds: Collection[str]) -> int:
-        return sum([count for kind, count in self.by_kind.items() if kind in kinds])
+        return self.nan * ("nan" in kinds) + self.posinf * ("+inf" in kinds) + self.neginf * ("-inf" in kinds)
 
     def kinds(self, without: Collection[str] = ()) -> tuple[str, ...]:
         """The kinds of NaN and Inf that are present."""
-        return tuple([kind for kind, count in self.by_kind.items() if count and kind not in without])
+        counts = zip(NONFINITE_KINDS, (self.nan, self.posinf, self.neginf), strict=True)
+        return tuple([kind for kind, count in counts if count and kind not in without])
 
     @property
     def absmax(self) -> Number:

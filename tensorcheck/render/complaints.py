@@ -8,6 +8,7 @@ from tensorcheck.core.inventory import Item
 from tensorcheck.core.report import Finding, Report
 
 _LEAST_FAMILY = 4
+_NUMBER = re.compile(r"\d+")
 
 
 class Complaint(NamedTuple):
@@ -38,8 +39,9 @@ def of_report(report: Report[Any]) -> list[Complaint]:
 def grouped(complaints: Sequence[Complaint]) -> list[Complaint]:
     """Those of one rule, on tensors whose names differ only in numbers, become one."""
     families: dict[object, list[Complaint]] = {}
+    files = {file: _starred(file) for file in {each.file for each in complaints}}
     for position, each in enumerate(complaints):
-        key = (each.level, each.rule, _starred(each.file), _starred(each.tensor)) if each.tensor else position
+        key = (each.level, each.rule, files[each.file], _starred(each.tensor)) if each.tensor else position
         families.setdefault(key, []).append(each)
     shown = []
     for family in families.values():
@@ -54,4 +56,4 @@ def grouped(complaints: Sequence[Complaint]) -> list[Complaint]:
 
 
 def _starred(name: str | None) -> str | None:
-    return name and re.sub(r"\d+", "*", name)
+    return name and _NUMBER.sub("*", name)

@@ -25,8 +25,7 @@ from tensorcheck.jobs.timeline.run import Event, Moment, Weight
 from tensorcheck.jobs.timeline.series import Place, count_kinds
 from tensorcheck.measure.engine import Engine
 from tensorcheck.measure.locate import first_nonfinite
-from tensorcheck.measure.probes import Measured
-from tensorcheck.measure.studies import Depth
+from tensorcheck.measure.probes import Depth, Measured
 from tensorcheck.numerics.slices import Figure, Slices
 from tensorcheck.storage.stores import open_handles
 

@@ -44,7 +44,7 @@ def worst_first(files: Sequence[FileEntry], findings: Sequence[Finding], options
     listed = [(file.path, entry) for file in files for entry in file.tensors]
     key = SORT_KEYS[_sort_key(len(listed), options)]
     listed.sort(key=lambda item: key(item[1]))
-    if not options.sort:
+    if not options.sort and any(entry.role != "data" for file in files for entry in file.tensors):
         listed.sort(key=lambda item: _ROLES.index(item[1].role))
     if rank:
         listed.sort(key=lambda item: rank.get((item[0], item[1].name), 2))
