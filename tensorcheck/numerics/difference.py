@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorcheck.core.boxes import Box, Shape
-from tensorcheck.core.dtypes import Array, DType, from_numpy
+from tensorcheck.core.dtypes import DTYPES, Array, DType
 from tensorcheck.core.wide import Norm
 from tensorcheck.numerics import kernels, twin
 from tensorcheck.numerics.decode import decode, flat, is_missing, nonfinite, to_json
 from tensorcheck.numerics.pattern import Marks, index_in
-from tensorcheck.numerics.stats import measure
+from tensorcheck.numerics.stats import Stats, measure
 
 
 class Tolerance(NamedTuple):
@@ -126,12 +126,13 @@ def difference(
         if allowed:
             shared -= int((same & nonfinite(a, allowed)).sum())
         a, b = (np.where(bad, each.dtype.type(0), each) for each in (a, b))
+        if unmatched.total:  # All three norms are of the same pairs.
+            own, reference = _measured(a), _measured(b)
     single = a.dtype == b.dtype == np.float32
     over, first, *worst, squares = (kernels.active if single else twin).compare(a, b, tolerance)
     error = Norm(squares)
     if not single and not 1e-200 < squares < 1e200:
-        gaps = twin.gaps_between(a, b)
-        error = measure(gaps, from_numpy(gaps.dtype)).norm  # type: ignore[arg-type]
+        error = _error_of_extremes(a, b)
 
     def at(position: int, *, relative: bool) -> Worst:
         x, y = a[position : position + 1], b[position : position + 1]
@@ -152,6 +153,18 @@ def difference(
         reference.norm,
         own.norm,
     )
+
+
+def _measured(values: Array) -> Stats:
+    return measure(values, DTYPES[values.dtype.name])
+
+
+def _error_of_extremes(a: Array, b: Array) -> Norm:
+    """The difference of two finite values can overflow, and that of their quarters cannot."""
+    if not (gaps := _measured(twin.gaps_between(a, b))).nonfinite:
+        return gaps.norm
+    quarter = _measured(twin.gaps_between(a / 4, b / 4)).norm
+    return Norm(quarter.squares, quarter.exponent + 2)
 
 
 def _same_bytes(a: Array, b: Array) -> bool:

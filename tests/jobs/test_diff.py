@@ -69,3 +69,15 @@ def test_moved_row_boundaries(cli):
             dataset = file.create_dataset("x", (2,), h5py.vlen_dtype("f8"))
             dataset[0], dataset[1] = rows
     assert "other lengths" in cli("diff", "a.h5", "b.h5").said
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "error", "cosine"),
+    [([-1e308] * 4, [1e308] * 4, 2, -1), ([np.nan, 2, 1], [1000, 1, 1], 0.5**0.5, 3 / 10**0.5)],
+)
+def test_the_error_is_over_all_finite_pairs(cli, a, b, error, cosine):
+    np.save("a.npy", a)
+    np.save("b.npy", np.array(b, float))
+    outcome = cli("diff", "a.npy", "b.npy", "--max-rel-l2", 0.1)
+    [entry] = outcome.report["tensors"]
+    assert (outcome.code, entry["relative_l2"], entry["cosine"]) == pytest.approx((1, error, cosine))
