@@ -6,11 +6,13 @@ import json
 import pickle
 import struct
 import zipfile
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save
 
 import tensorcheck as tc
+from tensorcheck.core.errors import UNFORESEEN
 
 _TENSOR = (
     b"\x80\2}X\1\0\0\0wctorch._utils\n_rebuild_tensor_v2\n((X\7\0\0\0storagectorch\nFloatStorage\n"
@@ -30,7 +32,21 @@ def _checkpoint(file):
         archive.writestr(zipfile.ZipInfo("a/data/0"), bytes(16))
 
 
+def _exported(file):
+    described = {"dtype": 7, "sizes": [{"as_int": 4}], "strides": [{"as_int": 1}], "storage_offset": {"as_int": 0}}
+    config = {"config": {"w": {"path_name": "w", "use_pickle": False, "tensor_meta": described}}}
+    members = {"archive_format": "pt2", "data/weights/model_weights_config.json": json.dumps(config)}
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in (members | {"data/weights/w": bytes(16)}).items():
+            archive.writestr(zipfile.ZipInfo(f"a/{name}"), content)
+
+
+FILES = Path(__file__).parent / "formats/files"
+# Written by their own libraries. Each holds a NaN, and is read under its own name, with what lies beside it.
+WRITTEN = ["model.onnx", "state.msgpack", "classic.nc", "tensorflow/frozen.pb", "tensorflow/older/model.ckpt.index"]
+
 SEEDS = {
+    "pt2": _saved(_exported),
     "npy": _saved(np.save, np.ones((2, 2), [("a", "f4", 2), ("b", "i1")])),
     "npz": _saved(np.savez_compressed, a=np.ones(3)),
     "pickle": _saved(np.save, {"a": np.ones(2), "b": np.ones(1, [("x", "f2")]), "c": np.float32(1)}),
@@ -57,7 +73,7 @@ def scan_bytes(data, path):
     report = tc.scan(path)
     json.dumps(report.to_dict(), allow_nan=False)
     for error in report.errors:
-        assert not error.message.partition(":")[0].endswith(("Error", "error")), error
+        assert not error.message.startswith(UNFORESEEN), error
     return report
 
 

@@ -10,7 +10,8 @@ if TYPE_CHECKING:
 CORRUPT = "corrupt: the data does not match its CRC-32. Download or copy the file again"
 
 # Polynomials as CRC-32 holds them: the highest bit is the constant term.
-_MODULUS, _ONE, _X_TO_THE_8 = 0xEDB88320, 1 << 31, 1 << 23
+_ONE, _X_TO_THE_8 = 1 << 31, 1 << 23
+ZIP, CASTAGNOLI = 0xEDB88320, 0x82F63B78  # The moduli of CRC-32 and CRC-32C.
 
 
 class Checksum(NamedTuple):
@@ -20,6 +21,7 @@ class Checksum(NamedTuple):
     start: int
     stop: int
     crc: int
+    modulus: int = ZIP
 
 
 class Run(NamedTuple):
@@ -29,10 +31,18 @@ class Run(NamedTuple):
     stop: int
     crc: int = 0
 
-    def extended(self, data: Any) -> "Run":
-        import deflate
+    def extended(self, data: Any, modulus: int = ZIP) -> "Run":
+        return Run(self.start, self.stop + len(data), crc_of(data, modulus, self.crc))
 
-        return Run(self.start, self.stop + len(data), deflate.crc32(data, self.crc))
+
+def crc_of(data: Any, modulus: int, before: int = 0) -> int:
+    if modulus == CASTAGNOLI:
+        import google_crc32c
+
+        return int(google_crc32c.extend(before, data))
+    import deflate
+
+    return int(deflate.crc32(data, before))
 
 
 def chain(checksum: Checksum, runs: Iterable[Run]) -> tuple[list[Run], list[range]]:
@@ -49,28 +59,28 @@ def chain(checksum: Checksum, runs: Iterable[Run]) -> tuple[list[Run], list[rang
     return chosen, gaps
 
 
-def joined(runs: Iterable[Run]) -> int:
+def joined(runs: Iterable[Run], modulus: int = ZIP) -> int:
     """The CRC of runs that follow each other. Bytes that come after a CRC multiply it by a power of x."""
     crc = 0
     for run in runs:
-        crc = run.crc ^ (_product(crc, _shift(run.stop - run.start)) if crc else 0)
+        crc = run.crc ^ (_product(crc, _shift(run.stop - run.start, modulus), modulus) if crc else 0)
     return crc
 
 
-def _product(a: int, b: int) -> int:
+def _product(a: int, b: int, modulus: int) -> int:
     product = 0
     for bit in reversed(range(32)):
         if a >> bit & 1:
             product ^= b
-        b = b >> 1 ^ (_MODULUS if b & 1 else 0)
+        b = b >> 1 ^ (modulus if b & 1 else 0)
     return product
 
 
 @lru_cache(maxsize=1024)
-def _shift(size: int) -> int:
+def _shift(size: int, modulus: int) -> int:
     """x to the power of the bits in `size` bytes."""
     if not size:
         return _ONE
-    half = _shift(size // 2)
-    square = _product(half, half)
-    return _product(square, _X_TO_THE_8) if size % 2 else square
+    half = _shift(size // 2, modulus)
+    square = _product(half, half, modulus)
+    return _product(square, _X_TO_THE_8, modulus) if size % 2 else square

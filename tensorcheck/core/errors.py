@@ -2,6 +2,8 @@
 
 from tensorcheck.core.locations import without_secrets
 
+UNFORESEEN = "its reader gave up"
+
 
 class TensorcheckError(Exception):
     """The base of every error that tensorcheck raises on purpose."""
@@ -19,6 +21,10 @@ class ReadError(TensorcheckError):
     """A file or tensor cannot be read. Whoever catches it adds the file's name."""
 
 
+class Missing(ReadError):
+    """A file or an object that should be there is not."""
+
+
 class UnknownFormat(ReadError):
     """A file may be sound, but its format is not read. In a folder that is only a warning."""
 
@@ -34,3 +40,13 @@ def cause_of(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return without_secrets(str(error.strerror)[0].lower() + str(error.strerror)[1:])
     return without_secrets(" ".join(f"{type(error).__name__}: {error}".split()))
+
+
+def why_unreadable(error: Exception) -> str:
+    """For whatever a reader raises, of which only our own errors and the system's are worded for a report."""
+    if isinstance(error, TensorcheckError) or (isinstance(error, OSError) and error.strerror):
+        return cause_of(error)
+    if isinstance(error, MemoryError):
+        return "there is not enough memory to read it"
+    detail = without_secrets(" ".join(str(error).split()))
+    return f"{UNFORESEEN}: it is damaged, or uses a feature that is not read ({detail or type(error).__name__})"

@@ -6,11 +6,11 @@ from typing import Any
 from tensorcheck.core.errors import ReadError
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
+def require(module: str, extra: str, purpose: str, refusal: type[ReadError] = ReadError) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise missing(extra, purpose, error) from error
+        raise refusal(str(missing(extra, purpose, error))) from error
 
 
 def missing(extra: str, purpose: str, error: ImportError) -> ReadError:

@@ -12,8 +12,11 @@ PICKLE_OPCODES = 5_000_000
 PICKLE_OBJECTS = 1_500_000
 VIEW_VALUES, VIEW_REPEATS = 1 << 30, 64  # A view may have either: this many values, or this many times its storage.
 CHUNK_BYTES = 2 << 30
+NAME_BYTES = 1 << 16
+HEADER_ENTRIES = 10_000_000  # The fields of a protobuf, the values of a msgpack, or the entries of a netCDF header.
+MATLAB_VALUES = 1 << 31
 
 
 def check(what: str, found: int, limit: int) -> None:
     if found > limit:
-        raise ReadError(f"{what} is {found:,}, over the limit of {limit:,}; the file is probably corrupt")
+        raise ReadError(f"{what} is {found:,}, over the limit of {limit:,}")

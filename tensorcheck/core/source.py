@@ -99,7 +99,7 @@ class Fetcher:
             return self.fetch(checksum.store, start, stop)
         first = min(start, run.stop)
         data = self.fetch(checksum.store, first, stop)
-        self.runs[checksum] = run.extended(data[run.stop - first :])
+        self.runs[checksum] = run.extended(data[run.stop - first :], checksum.modulus)
         return data[start - first :]
 
     def _fill(self, store: Store, start: int, stop: int) -> None:

@@ -15,7 +15,7 @@ from tensorcheck.core.packing import Packing
 from tensorcheck.core.report import Finding
 from tensorcheck.core.source import Source, Store
 
-Role = Literal["data", "optimizer", "counter", "index", "coordinate", "encoding"]
+Role = Literal["data", "optimizer", "counter", "index", "coordinate", "encoding", "constant"]
 
 
 class Gaps(NamedTuple):

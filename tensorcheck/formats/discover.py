@@ -87,6 +87,8 @@ class Search:
                 if folders.is_folder(path):
                     self._add_folder(path, os.path.basename(os.path.abspath(path)) if len(paths) > 1 else "")
                 else:
+                    if not folders.exists(path) and folders.exists(f"{path}.index"):
+                        path += ".index"  # TensorFlow names a checkpoint by the prefix of its files.
                     self.add_file(Located(path, os.path.basename(path)))
             except ReadError as error:
                 self.found.items.append(failed(path, None, str(error)))
@@ -104,13 +106,6 @@ class Search:
         if self._excluded:
             self.found.notes.append(f"Left out by --exclude-file: {words.listing(sorted(self._excluded))}")
         return self.found
-
-    def claim_parts(self, paths: Iterable[str]) -> None:
-        """What looked like unknown data may have been read as a part of another file."""
-        if parts := set(map(locations.identity, paths)):
-            for position, item in enumerate(self.found.items):
-                if item.fate is Fate.NOT_READ and locations.identity(item.file or "") in parts:
-                    self.found.items[position] = item._replace(fate=Fate.LEFT_OUT, message="a part of another file")
 
     def add_file(self, located: Located) -> None:
         if self._leaves_out(located):
@@ -173,7 +168,7 @@ class Search:
             self.found.notes.append(f"Not entered, as they are tools' own: {words.listing(tools)}")
         wholes, loose = _whole_folders(listing.files)
         for name, format in wholes.items():
-            self.add_file(locate(name)._replace(whole_folder=format))
+            self.add_file(locate(name)._replace(whole_folder=format, named=not name))
         everything = [located for located in map(locate, loose) if not self._leaves_out(located)]
         paths = [located.path for located in everything]
         tensors = self._recognise(everything)

@@ -65,6 +65,14 @@ def tensor_of(name: str, value: Any) -> Tensor:
     return Tensor(name, dtype, InMemory(array, dtype))
 
 
+def sparse_tensors(name: str, value: Any) -> list[Tensor]:
+    sparse = as_sparse(value).canonical()
+    values, indices = tensor_of(name, sparse.values), tensor_of(f"{name}.indices", sparse.indices)
+    values.encoding = "sparse" if sparse.shape is None else f"sparse, of shape {words.shape(sparse.shape)}"
+    indices.role = "index"
+    return [values, indices]
+
+
 class Ties:
     """Memory under several keys is a tied tensor, and counts once. In a list it counts each time."""
 
@@ -100,11 +108,7 @@ def _add(file: TensorFile, name: str, leaf: Leaf, ties: Ties) -> None:
     if what := without_numbers(value):
         file.skip(name, what)
     elif is_sparse(value):
-        sparse = as_sparse(value).canonical()
-        values, indices = tensor_of(name, sparse.values), tensor_of(f"{name}.indices", sparse.indices)
-        values.encoding = "sparse" if sparse.shape is None else f"sparse, of shape {words.shape(sparse.shape)}"
-        indices.role = "index"
-        file.tensors += [values, indices]
+        file.tensors += sparse_tensors(name, value)
     elif is_torch(value) and (value.is_meta or "Uninitialized" in type(value).__name__):
         file.skip(name)
         file.warn("no-data", name, "a meta or lazy tensor, which has no values to check")

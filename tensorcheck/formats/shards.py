@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorcheck.core import limits
 from tensorcheck.core.errors import ReadError
+from tensorcheck.formats.common.headers import parse_json
 from tensorcheck.storage.stores import open_store
 
 INDEX_SUFFIXES = tuple(f"{extension}.index.json" for extension in (".safetensors", ".bin", ".pt", ".pth"))
@@ -17,8 +18,6 @@ _NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)$")
 
 
 def read_index(path: str) -> dict[str, Any]:
-    from tensorcheck.formats.safetensors.reader import parse_json
-
     store = open_store(path)
     limits.check("the size of the index", store.size, limits.JSON_HEADER_BYTES)
     content = parse_json(store.read(0, store.size), "the shard index")

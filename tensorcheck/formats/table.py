@@ -2,20 +2,24 @@
 
 import os
 from collections.abc import Collection
+from importlib import import_module
 from typing import Any
 
-from tensorcheck.core.errors import UnknownFormat, WriteError, cause_of
+from tensorcheck.core.errors import UnknownFormat, WriteError, why_unreadable
 from tensorcheck.core.tensor import ReadOptions, TensorFile
-from tensorcheck.formats import distributed, gguf, hdf5, keras, npy, npz, pickles, pytorch, safetensors, zarr
 from tensorcheck.formats.common import contents
 from tensorcheck.formats.common.format import Format, Sample
 from tensorcheck.storage import opened
 from tensorcheck.storage.stores import Region, open_store
 
 # The first that recognises a file reads it.
-_PACKAGES = (npy, safetensors, pytorch, pickles, gguf, npz, keras, zarr, distributed, hdf5)
+_PACKAGES = (
+    *("tensorflow", "npy", "safetensors", "exported", "pytorch", "pickles", "gguf", "netcdf3", "matlab"),
+    *("npz", "keras", "orbax", "zarr", "distributed", "hdf5", "onnx", "flax"),
+)
 
-FORMATS: dict[str, Format] = {package.FORMAT.name: package.FORMAT for package in _PACKAGES}
+_ALL: list[Format] = [import_module(f"{__package__}.{name}").FORMAT for name in _PACKAGES]
+FORMATS = {format.name: format for format in _ALL}
 EXTENSIONS = tuple(extension for format in FORMATS.values() for extension in format.extensions)
 
 
@@ -36,7 +40,7 @@ def open_file(path: str, options: ReadOptions, whole_folder: Format | None = Non
             file.format = whole_folder.name
             if whole_folder.owns_subfolders:
                 opened.note(path)
-            whole_folder.module("reader").read(file, options)
+            whole_folder.module("reader").read_folder(file, options)
             return file
         file.store = store = open_store(path)
         if (format := file_format(sample := Sample.of(store))) is None:
@@ -49,7 +53,7 @@ def open_file(path: str, options: ReadOptions, whole_folder: Format | None = Non
         if isinstance(error, UnknownFormat) and not named:
             file.pass_over(None, str(error))
         else:
-            file.fail(None, cause_of(error))
+            file.fail(None, why_unreadable(error))
     if file.tensors and not any(tensor.size for tensor in file.tensors):
         file.warn(
             "no-data", None, "all its tensors are empty, as when a model that is sharded over ranks is not gathered"

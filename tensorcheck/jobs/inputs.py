@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorcheck import encodings
-from tensorcheck.core import globs, words
+from tensorcheck.core import globs, locations, words
 from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.inventory import Fate, Item, failed, having
 from tensorcheck.core.locations import Url
@@ -17,6 +17,8 @@ from tensorcheck.formats import shards
 from tensorcheck.formats.discover import Found, Located, Search
 from tensorcheck.formats.table import open_file
 from tensorcheck.measure.engine import REMOTE_THREADS, Engine, map_on_threads
+
+_A_PART = "a part of another file"
 
 
 class Inputs(NamedTuple):
@@ -133,16 +135,30 @@ def open_paths(paths: Sequence[str], selection: Selection, engine: Engine) -> In
             unread = [item for item in having(Fate.NOT_READ, file.others) if item.tensor is None]
             if unread and not file.tensors:
                 found.set_aside(located, Fate.NOT_READ, unread[0].message)
+            elif file.siblings and not (file.tensors or file.others):
+                found.set_aside(located, Fate.LEFT_OUT, _A_PART)
             elif located.is_disguised and not (file.tensors or file.findings or file.others):
                 found.set_aside(located, Fate.NO_NUMBERS)
             else:
                 files[file] = located
     search.finish()
-    search.claim_parts(part.path for file in files for part in file.parts)
+    _claim_parts(files, found)
     _hold_to_indexes(files, found)
     for model in _models(files, found):
         encodings.decode(model, as_stored=selection.read.as_stored)
     return Inputs(files, selection, found)
+
+
+def _claim_parts(files: dict[TensorFile, Located], found: Found) -> None:
+    """What looked like unknown or broken data may have been read as a part of another file."""
+    if not (parts := {locations.identity(part.path) for file in files for part in file.parts}):
+        return
+    for position, item in enumerate(found.items):
+        if item.fate is Fate.NOT_READ and locations.identity(item.file or "") in parts:
+            found.items[position] = item._replace(fate=Fate.LEFT_OUT, message=_A_PART)
+    for file in [file for file in files if not (file.tensors or file.parts)]:
+        if locations.identity(file.path) in parts:
+            found.set_aside(files.pop(file), Fate.LEFT_OUT, _A_PART)
 
 
 def _models(files: Iterable[TensorFile], found: Found) -> Iterable[list[TensorFile]]:

@@ -43,13 +43,14 @@ class ClusterEngine(Engine):
     def close(self) -> None:
         if self._client:
             self._client.close()
+        logging.disable(logging.NOTSET)
 
     def _workers(self) -> int:
         return len(self._client.nthreads())
 
     def _connect(self) -> None:
         distributed = extras.require("distributed", "cluster", "--scheduler")
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        logging.disable()  # Dask logs tracebacks of its own for what we report in a line.
         try:
             self._client = distributed.Client(self.address, timeout=PATIENCE / 3, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -91,6 +92,8 @@ class ClusterEngine(Engine):
         except TensorcheckError:
             raise
         except Exception as error:
+            if self._client and self._client.status != "running":
+                raise ClusterError(f"the scheduler at {self.address} has gone. Start it again") from error
             raise ClusterError(f"the cluster failed: {cause_of(error)}") from error
 
     def _result(self, future: Any) -> Any:

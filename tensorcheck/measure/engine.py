@@ -12,7 +12,7 @@ from tensorcheck.core import checksums
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.checksums import Checksum, Run
 from tensorcheck.core.dtypes import Array
-from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.errors import ReadError, cause_of, why_unreadable
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.measure.plan import Job, Task, plan
 from tensorcheck.storage.stores import Region
@@ -57,7 +57,7 @@ def read_block(source: Source, box: Box, fetcher: Fetcher) -> Array:
     try:
         return source.read(box, fetcher)  # type: ignore[no-any-return]
     except Exception as error:  # Each format's library has errors of its own.
-        raise ReadError(cause_of(error)) from error
+        raise ReadError(why_unreadable(error)) from error
 
 
 def _merge(results: dict[int, Any], position: int, result: Any) -> None:
@@ -84,7 +84,7 @@ def run_task(task: Task) -> Done:
         try:
             block = job.source.read(box, fetcher)
         except Exception as error:  # Each format's library has errors of its own.
-            results[position] = Failure(cause_of(error))
+            results[position] = Failure(why_unreadable(error))
             fetcher.runs.clear()
             continue
         while fetcher.runs:
@@ -98,7 +98,7 @@ def run_task(task: Task) -> Done:
 def _run_of(checksum: Checksum, gap: range) -> Run:
     run = Run(gap.start, gap.start)
     for chunk in Region(checksum.store, gap.start, len(gap)).chunks():
-        run = run.extended(chunk)
+        run = run.extended(chunk, checksum.modulus)
     return run
 
 
@@ -186,7 +186,7 @@ class Engine:
             else:
                 damaged[checksum] = run
         for checksum, chosen in chains.items():
-            if checksums.joined(sorted(chosen)) == checksum.crc:
+            if checksums.joined(sorted(chosen), checksum.modulus) == checksum.crc:
                 self._verified.add(checksum)
             else:
                 damaged.setdefault(checksum, Failure(checksums.CORRUPT))

@@ -1,6 +1,7 @@
 """Outputs are written beside their destinations, synced, and renamed only when all of them are whole."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import signal
@@ -26,6 +27,9 @@ def _sync(path: str) -> None:
     descriptor = os.open(path or ".", os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's cache.
+            with suppress(OSError):  # A network's file system may not offer it.
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 

@@ -154,7 +154,7 @@ class Region(NamedTuple):
         for offset in range(0, self.size, step):
             chunk = self.read(offset, step)
             if checksum:
-                run = run.extended(chunk)
+                run = run.extended(chunk, checksum.modulus)
             yield chunk
         if checksum and (run.start, run.stop) == (checksum.start, checksum.stop) and run.crc != checksum.crc:
             raise ReadError(CORRUPT)

@@ -43,10 +43,12 @@ def test_folders_follow_links_and_survive_cycles(cli):
         np.save(file, [np.nan])
     os.symlink("../../blob", "snapshot/deep/W.NPY")
     os.symlink("..", "snapshot/deep/up")
-    Path("snapshot/model.onnx").write_bytes(b"x")
+    Path("snapshot/model.tflite").write_bytes(b"x")
     outcome = cli("scan", "snapshot")
     assert outcome.totals["nan"] == 1
-    assert [(f["rule"], f["file"]) for f in outcome.report["findings"][1:]] == [("not-checked", "snapshot/model.onnx")]
+    assert [(f["rule"], f["file"]) for f in outcome.report["findings"][1:]] == [
+        ("not-checked", "snapshot/model.tflite")
+    ]
     assert cli("scan", "snapshot", "--exclude-file", "deep").code == 2
 
 

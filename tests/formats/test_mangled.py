@@ -1,4 +1,6 @@
+import os
 import random
+import shutil
 
 import mangled
 import pytest
@@ -21,3 +23,15 @@ def test_flipped_bytes_give_a_report(name):
             data[dice.randrange(len(data))] = dice.choice([dice.randrange(256), 0, 255, *b"9(),-"])
         statuses.add(mangled.scan_bytes(data, "a").status)
     assert {"ok", "error"} <= statuses
+
+
+@pytest.mark.parametrize("name", mangled.WRITTEN)
+def test_a_librarys_file_never_passes_when_cut_and_gives_a_report_when_flipped(name):
+    shutil.copytree((mangled.FILES / name).parent, ".", dirs_exist_ok=True)
+    sound, path, dice = (mangled.FILES / name).read_bytes(), os.path.basename(name), random.Random(0)
+    assert mangled.scan_bytes(sound, path).status == "failed"
+    assert not any(mangled.scan_bytes(sound[:length], path).ok for length in range(len(sound)))
+    for _ in range(300):
+        data = bytearray(sound)
+        data[dice.randrange(len(data))] = dice.choice([dice.randrange(256), 0, 255])
+        mangled.scan_bytes(data, path)

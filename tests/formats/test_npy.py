@@ -88,3 +88,11 @@ def test_too_many_members_are_refused_before_the_directory_is_read(cli, monkeypa
     monkeypatch.setattr(limits, "TENSORS", 2)
     np.savez("a.npz", 1, 2, 3)
     assert "members is 3, over the limit of 2" in cli("scan", "a.npz").said
+
+
+def test_ragged_lists_are_numbers(cli):
+    np.save("a.npy", np.array([[3.0, 4], [np.nan]], object))
+    found = cli("scan", "a.npy").tensors["a"]
+    assert (found["first_nonfinite"], found["l2"]) == ([2], 5)
+    np.save("b.npy", np.array([[3.0], [4, np.nan]], object))
+    assert cli("diff", "a.npy", "b.npy", "--allow", "*:nan").code == 1

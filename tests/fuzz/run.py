@@ -1,8 +1,10 @@
 """Fuzzes our own parsers with atheris: `python tests/fuzz/run.py TARGET -max_total_time=180`.
 
-TARGET is `expression`, or a key of SEEDS in tests/mangled.py. Further flags are libFuzzer's.
+TARGET is `expression`, or one of SEEDS or WRITTEN in tests/mangled.py. Further flags are libFuzzer's.
 """
 
+import os
+import shutil
 import sys
 import tempfile
 import warnings
@@ -23,18 +25,30 @@ with atheris.instrument_imports(include=["tensorcheck"]):
     for data in mangled.SEEDS.values():  # Loads the readers, which are imported on use.
         with tempfile.NamedTemporaryFile() as file:
             mangled.scan_bytes(data, file.name)
+    for name in mangled.WRITTEN:
+        mangled.tc.scan(mangled.FILES / name)
     mangled.evaluate_text("x")
+    from tensorcheck.formats.tensorflow import table
+
+table.crc_of = table.unmasked = lambda *_: 0  # No mutation would get past the index's checksums.
+
+
+def seeds(target, folder):
+    if target in mangled.WRITTEN:
+        shutil.copytree((mangled.FILES / target).parent, folder, dirs_exist_ok=True)
+        return [(mangled.FILES / target).read_bytes()]
+    return map(str.encode, EXPRESSIONS) if target == "expression" else [mangled.SEEDS[target]]
+
 
 if __name__ == "__main__":
     target = sys.argv.pop(1)
     warnings.simplefilter("ignore")
-    with tempfile.TemporaryDirectory() as corpus, tempfile.NamedTemporaryFile() as file:
-        for number, seed in enumerate(
-            map(str.encode, EXPRESSIONS) if target == "expression" else [mangled.SEEDS[target]]
-        ):
+    with tempfile.TemporaryDirectory() as corpus, tempfile.TemporaryDirectory() as folder:
+        for number, seed in enumerate(seeds(target, folder)):
             Path(corpus, str(number)).write_bytes(seed)
+        path = os.path.join(folder, os.path.basename(target))
         if target == "expression":
             atheris.Setup([*sys.argv, corpus], lambda data: mangled.evaluate_text(data.decode(errors="replace")))
         else:
-            atheris.Setup([*sys.argv, corpus], lambda data: mangled.scan_bytes(data, file.name))
+            atheris.Setup([*sys.argv, corpus], lambda data: mangled.scan_bytes(data, path))
         atheris.Fuzz()

@@ -1,11 +1,18 @@
+import json
 import os
+import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorstore
+import torch
+import torch.distributed.checkpoint as dcp
 import zarr
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 SAVE_ON_TWO_RANKS = """
 import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as checkpoint
@@ -72,3 +79,56 @@ def test_zarr_is_compared_converted_and_never_passed_when_damaged(cli):
     for part in ("c/0/0", "zarr.json"):
         Path("a.zarr/x", part).write_text("junk")
         assert cli("scan", "a.zarr").report["errors"][0]["tensor"] == "x"
+
+
+@pytest.mark.parametrize("options", [{"zarr_format": 2}, {}, {"shards": (4, 4)}])
+def test_zipped_zarr(cli, web, options):
+    values = np.arange(64, dtype="f4").reshape(8, 8)
+    values[5, 6] = np.nan
+    zarr.create_array("d.zarr", name="g/x", data=values, chunks=(2, 2), compressors=None, **options)
+    shutil.make_archive("inside", "zip", "d.zarr")
+    shutil.make_archive("around", "zip", ".", "d.zarr")
+    for path in ("inside.zip", "around.zip", f"{web.url}/inside.zip"):
+        assert cli("scan", path).tensors == cli("scan", "d.zarr").tensors
+    with zipfile.ZipFile("stored.zip", "w") as archive:
+        for path in Path("d.zarr").rglob("*"):
+            archive.write(path)
+    Path("stored.zip").write_bytes(Path("stored.zip").read_bytes().replace(values[7, 7].tobytes(), bytes(4)))
+    assert "CRC-32" in cli("scan", "stored.zip").said
+
+
+@pytest.mark.parametrize("driver", ["zarr", "zarr3"])
+def test_zarr_of_bfloat16(cli, driver):
+    spec = {"driver": driver, "kvstore": {"driver": "file", "path": os.path.abspath("x.zarr")}}
+    layout = tensorstore.ChunkLayout(chunk_shape=[2])
+    array = tensorstore.open(spec, create=True, dtype="bfloat16", shape=[6], chunk_layout=layout, fill_value=3).result()
+    array[:2] = [4, np.inf]
+    found = cli("scan", "x.zarr").tensors["x"]
+    assert (found["dtype"], found["posinf"], found["l2"]) == ("bfloat16", 1, pytest.approx(52**0.5))
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"compressor": {"id": "rare"}}, "needs the codec rare"),
+        ({"dtype": "|O", "filters": [{"id": "json2"}]}, "objects"),
+    ],
+)
+def test_a_sound_zarr_that_is_not_read_says_why(cli, fields, said):
+    zarr.create_array("x.zarr", shape=(2,), dtype="f4", zarr_format=2)
+    metadata = Path("x.zarr/.zarray")
+    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | fields))
+    assert said in cli("scan", "x.zarr").said
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["uncoordinated", "safetensors", "float4"])
+def test_other_forms_of_distributed_checkpoint(cli, form):
+    state = {"w": torch.tensor([[1, np.nan]]), "b": torch.ones(3), "step": 3}
+    if form == "float4":
+        state["q"] = torch.full((2, 2), 0x22, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    options = {"serialization_format": SerializationFormat.SAFETENSORS} if form == "safetensors" else {}
+    dcp.save(state, storage_writer=dcp.FileSystemWriter("c", **options), use_collectives=form != "uncoordinated")
+    outcome = cli("scan", "c")
+    assert (outcome.code, outcome.tensors["w"]["first_nonfinite"], len(outcome.report["findings"])) == (1, [0, 1], 1)
+    assert outcome.totals["l2"] == pytest.approx(12**0.5 if form == "float4" else 2)

@@ -1,5 +1,6 @@
 import io
 import os
+import time
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
@@ -20,7 +21,7 @@ VALUES[2999] = np.nan
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(store, "time", type("Clock", (), {"sleep": staticmethod(lambda _: None)}))
+    monkeypatch.setattr(store, "PAUSE", 0)
 
 
 @pytest.fixture(scope="module")
@@ -139,3 +140,77 @@ def test_a_passing_fault_is_retried(cli, web):
         web.requests.count(wanted) == 1 and (short_read(handler, wanted) or handler.send_error(500) or True)
     )
     assert cli("scan", f"{web.url}/a.npy").tensors == cli("scan", "a.npy").tensors
+
+
+def answer(handler, status, body=b"", **headers):
+    handler.send_response(status)
+    for name, value in headers.items():
+        handler.send_header(name.replace("_", "-"), value)
+    handler.end_headers()
+    handler.wfile.write(body)
+    return True
+
+
+def shorter_ranges(handler, wanted):
+    return handler.send_range(data := Path("a.npy").read_bytes(), wanted[0], min(wanted[0] + 5000, len(data)))
+
+
+def untold_size(handler, wanted):
+    data = Path("a.npy").read_bytes()
+    start, stop = (wanted[0], min(wanted[1] + 1, len(data))) if wanted[1:] else (len(data) - wanted[0], len(data))
+    return answer(handler, 206, data[start:stop], Content_Range=f"bytes {start}-{stop - 1}/*")
+
+
+def chunked(handler, wanted):
+    data = Path("a.npy").read_bytes()
+    return answer(handler, 200, b"%x\r\n%b\r\n0\r\n\r\n" % (len(data), data), Transfer_Encoding="chunked")
+
+
+@pytest.mark.parametrize("habit", [shorter_ranges, untold_size, chunked])
+def test_what_the_standard_allows_a_server(cli, web, habit):
+    np.save("a.npy", VALUES[2980:])
+    web.fault = habit
+    assert cli("scan", f"{web.url}/a.npy").tensors == cli("scan", "a.npy").tensors
+
+
+def test_retry_after_is_waited_for(cli, web, monkeypatch):
+    np.save("a.npy", [1.0])
+    monkeypatch.setattr(time, "sleep", (waits := []).append)
+    web.fault = lambda handler, _: len(web.requests) == 1 and answer(handler, 429, Retry_After="7")
+    assert (cli("scan", f"{web.url}/a.npy").code, waits) == (0, [7])
+
+
+@pytest.mark.parametrize(("host", "code"), [("127.0.0.1", 0), ("localhost", 2)])
+def test_a_login_follows_a_redirect_only_within_its_origin(cli, web, host, code):
+    def guard(handler, _):
+        if handler.path == "/old":
+            return answer(handler, 302, Location=f"http://{host}:{web.server_port}/a.npy")
+        return not handler.headers["Authorization"] and answer(handler, 401)
+
+    np.save("a.npy", [1.0])
+    web.fault = guard
+    assert cli("scan", f"{web.url.replace('//', '//me:secret@')}/old").code == code
+
+
+def test_a_signed_prefix_through_a_proxy(cli, web, monkeypatch):
+    def proxy(handler, wanted):
+        assert handler.path.startswith("http://127.0.0.1:1/") and handler.path.endswith("?token=1")
+        path = Path(handler.path.removeprefix("http://127.0.0.1:1/").removesuffix("?token=1"))
+        if wanted and path.is_file():
+            return handler.send_range(path.read_bytes(), wanted[0], min(wanted[1] + 1, path.stat().st_size))
+        handler.path = f"/{path}/" if path.is_dir() else f"/{path}"
+        return SimpleHTTPRequestHandler.do_GET(handler) or True
+
+    zarr.create_array("d/z.zarr", data=VALUES[2900:], chunks=(10, 1000), shards=(50, 1000))
+    web.fault = proxy
+    monkeypatch.setenv("http_proxy", web.url)
+    monkeypatch.setenv("no_proxy", "")
+    assert cli("scan", "http://127.0.0.1:1/d/?token=1").totals["nan"] == 1000
+
+
+def test_odd_keys_in_a_bucket(cli, bucket):
+    np.save("a.npy", [np.nan])
+    bucket.put("a.npy", "bucket/odd/a::b.npy")
+    bucket.pipe("bucket/odd", b"")
+    for path in ("odd", "odd/", "odd/a::b.npy"):
+        assert cli("scan", f"s3://bucket/{path}").code == 1

@@ -13,8 +13,6 @@ HEAD_BYTES = 512
 
 # Signatures are patterns for the first bytes. Most runs need none, so they are not compiled here.
 _OTHER_FORMATS = {
-    rb"MATLAB 5\.0": "a MATLAB 5 file, which is not read. Save it again with -v7.3",
-    rb"CDF[\x01\x02\x05]": "netCDF-3, which is not read. Convert it to netCDF-4 with `nccopy -k nc4 IN OUT`",
     rb"\x0e\x03\x13\x01": "HDF4, which is not read. Convert it to HDF5 with h4toh5",
     rb"PAR1[\0-\x1f]": "a Parquet table, which is not read",
     rb"ARROW1|FEA1": "an Arrow table, which is not read",
@@ -31,7 +29,7 @@ _WRAPPERS = {
     rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
     rb"\xfd7zXZ": "compressed with xz. Unpack it first",
     rb"BZh[1-9]1AY": "compressed with bzip2. Unpack it first",
-    rb"PK\x03\x04": "a zip archive that holds no NumPy, PyTorch or Keras data. Unpack it first",
+    rb"PK\x03\x04": "a zip archive of no format that is read. Unpack it first",
     rb".{257}ustar": "a tar archive. Unpack it first",
 }
 _POINTERS = {
@@ -40,6 +38,8 @@ _POINTERS = {
 }
 _ACCIDENTS = {
     rb"\Z": "the file is empty: its writer was killed, or the disk was full",
+    rb"\x78[\x01\x5e\x9c\xda]": "compressed with zlib, as by joblib, which is not read. Save the arrays with np.savez",
+    rb"MATLAB 5\.0": "truncated: a MATLAB header with nothing after it",
     rb"MATLAB 7\.3": "truncated or corrupt: a MATLAB 7.3 header with no HDF5 data after it",
     rb"(?i:(\xef\xbb\xbf)?\s*<(!doctype html|html|head|\?xml|error))": (
         "an HTML or XML page, not the data: the download failed. Check the address and your access"
@@ -48,12 +48,9 @@ _ACCIDENTS = {
 }
 # These have no signature, or may begin with text.
 _OTHER_FORMATS_BY_NAME = {
-    r"\.onnx([._]data)?$": "ONNX",
-    r"\.msgpack$": "Flax msgpack",
     r"\.tflite$": "TensorFlow Lite",
     r"\.(engine|trt)$": "TensorRT",
-    r"(?<!fingerprint)(?<!keras_metadata)\.pb$": "TensorFlow protobuf",
-    r"\.data-\d+-of-\d+$": "TensorFlow checkpoint",
+    r"(?<!fingerprint)(?<!keras_metadata)\.pb$": "Protocol buffer",
     r"\.mlmodel$|\.ml(package|modelc)/.*\.bin$": "Core ML",
     r"openvino[^/]*\.bin$": "OpenVINO",
     r"\.pdi?params$": "PaddlePaddle",

@@ -1,5 +1,6 @@
 """What a format says of itself, in its folder's `__init__`. That is all that is imported until a file needs more."""
 
+import os
 from collections.abc import Callable, Collection
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -19,6 +20,11 @@ class Sample(NamedTuple):
     def of(store: Store) -> "Sample":
         return Sample(store, store.read(0, HEAD_BYTES))
 
+    @property
+    def name(self) -> str:
+        """For the formats that have no signature."""
+        return os.path.basename(self.store.path).lower()
+
     def has_member(self, suffix: str) -> bool:
         """Whether it is a zip archive with such a member."""
         if not self.head.startswith(b"PK\3\4"):
@@ -30,7 +36,7 @@ class Sample(NamedTuple):
 
 class Format(NamedTuple):
     name: str
-    package: str  # Its `reader` has read(file, region, options), or for a folder read(file, options).
+    package: str  # Its `reader` has read(file, region, options), or read_folder(file, options).
     extensions: tuple[str, ...] = ()
     is_file: Callable[[Sample], bool] | None = None
     is_folder: Callable[[Collection[str]], bool] | None = None  # From the names of the folder's files.

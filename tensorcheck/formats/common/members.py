@@ -1,6 +1,11 @@
-"""The members of an archive that its format gives no meaning."""
+"""What a file holds or names besides its tensors."""
 
-from tensorcheck.core.tensor import TensorFile
+import os
+
+from tensorcheck.core import locations
+from tensorcheck.core.errors import Missing, ReadError
+from tensorcheck.core.locations import Url
+from tensorcheck.core.tensor import ReadOptions, TensorFile
 from tensorcheck.formats.common import contents
 from tensorcheck.storage.stores import Region
 
@@ -12,3 +17,20 @@ def account_for(file: TensorFile, name: str, region: Region, what: str = "") -> 
         file.pass_over(name, "it may hold numbers, but is no part of its format. Scan it as a file of its own")
     else:
         file.skip(name, what)
+
+
+def referenced_path(folder: str, name: str, top: str, options: ReadOptions) -> str:
+    """The file that one in `folder` names. It must lie in the folder tree of the file `top`, which the user named."""
+    if "\0" in name:
+        raise ReadError("corrupt: it refers to a file whose name holds a NUL")
+    path = locations.join(folder, name)
+    if isinstance(path, Url):
+        is_inside = not name.startswith("/") and ".." not in locations.unquoted(folder, name).split("/")
+    else:
+        trees = (os.path.realpath(os.path.dirname(top)), os.path.dirname(os.path.realpath(top)))
+        is_inside = any(os.path.commonpath([os.path.realpath(path), tree]) == tree for tree in trees)
+    if not (is_inside or options.follow_external):
+        raise ReadError(f"refers to {name}, outside the file's folder. Pass --follow-external to read it")
+    if not (isinstance(path, Url) or os.path.isfile(path)):
+        raise Missing(f"refers to the file {name}, which is missing")
+    return path

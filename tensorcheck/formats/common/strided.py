@@ -3,17 +3,18 @@
 import math
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from tensorcheck.core import boxes, limits
 from tensorcheck.core.boxes import BLOCK_BYTES, BLOCK_VALUES, Box, Shape
 from tensorcheck.core.checksums import Checksum
-from tensorcheck.core.dtypes import Array
+from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Extent, Fetcher, Source, Store
 from tensorcheck.numerics import kernels
+from tensorcheck.storage.stores import Region
 
 _FAR_APART = 1 << 15  # Bytes between rows, above which a read for each is cheaper than one for all.
 _WORTH_A_READ = 1 << 12  # The same, for reads that are made without Python.
@@ -146,11 +147,11 @@ class Strided(Source):
 
 
 class Packed(Source):
-    """Values of 4 bits in C order, the first of each pair in the low half of its byte."""
+    """Values of 4 or 2 bits in C order, the first of each byte in its lowest bits."""
 
-    def __init__(self, store: Store, offset: int, shape: Shape) -> None:
-        self.shape = shape
-        self.pairs = Strided(store, offset, ((math.prod(shape) + 1) // 2,), np.dtype("u1"))
+    def __init__(self, store: Store, offset: int, shape: Shape, bits: int = 4) -> None:
+        self.shape, self.bits = shape, bits
+        self.bytes = Strided(store, offset, (-(-math.prod(shape) * bits // 8),), np.dtype("u1"))
 
     @property
     def tile(self) -> Shape:
@@ -158,11 +159,18 @@ class Packed(Source):
 
     def read(self, box: Box, fetcher: Fetcher) -> Array:
         out = np.empty(boxes.shape_of(box), np.uint8)
-        strides = boxes.c_strides(self.shape, 1)
+        strides, per_byte = boxes.c_strides(self.shape, 1), 8 // self.bits
         for piece in boxes.grid(box, self.tile):
             first = sum(side.start * stride for side, stride in zip(piece, strides, strict=True))
             last = sum((side.stop - 1) * stride for side, stride in zip(piece, strides, strict=True))
-            pairs = self.pairs.read((slice(first // 2, last // 2 + 1),), fetcher)
-            values = np.stack([pairs & 15, pairs >> 4], axis=-1)
-            out[boxes.within(piece, box)] = np.ndarray(boxes.shape_of(piece), "u1", values, first % 2, strides)
+            stored = self.bytes.read((slice(first // per_byte, last // per_byte + 1),), fetcher)
+            values = np.stack([stored >> shift & (1 << self.bits) - 1 for shift in range(0, 8, self.bits)], axis=-1)
+            out[boxes.within(piece, box)] = np.ndarray(boxes.shape_of(piece), "u1", values, first % per_byte, strides)
         return out
+
+
+def filling(region: Region, shape: Shape, dtype: DType, order: Literal["<", ">"] = "<") -> Strided:
+    """For values in C order that must take up all of a region."""
+    if (needed := math.prod(shape) * dtype.storage.itemsize) != region.size:
+        raise ReadError(f"corrupt: it has {region.size:,} bytes, but its shape and dtype need {needed:,}")
+    return Strided(region.store, region.start, shape, dtype.storage.newbyteorder(order), checksum=region.checksum)

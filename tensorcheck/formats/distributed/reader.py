@@ -1,12 +1,8 @@
 """Reads a distributed checkpoint, with each tensor's pieces merged."""
 
-import math
 import os
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from tensorcheck.core import boxes, limits, locations
 from tensorcheck.core.boxes import Box, Shape
@@ -14,132 +10,148 @@ from tensorcheck.core.dtypes import DTYPES, Array, DType
 from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.formats.common.pieces import Piece, Pieces
 from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.common.strided import checked_shape
+from tensorcheck.formats.distributed import is_metadata
 from tensorcheck.formats.pickles import machine
+from tensorcheck.formats.pickles.torch_tensors import PACKED_FLOAT4
 from tensorcheck.formats.pytorch import reader as pytorch
+from tensorcheck.formats.safetensors import reader as safetensors
 from tensorcheck.storage.folders import list_folder
 from tensorcheck.storage.stores import Region, kept_open, open_store, truncated
 
 
-class Piece(NamedTuple):
-    box: Box
-    region: Region
-
-
 @kept_open
-def _source_of(region: Region, shape: Shape, dtype: DType) -> Source:
-    """Opened only when it is read, which may be on a worker."""
+def _tensors_in(region: Region) -> Mapping[str | None, Tensor]:
+    """A piece is a small checkpoint of its own. Or else safetensors, to the end of the file, hold all the pieces."""
     file = TensorFile(region.store.path, "pytorch")
+    rest = Region.of(region.store).part(region.start)
+    if rest.read(0, 4) != b"PK\3\4" and rest.read(8, 1) == b"{":
+        safetensors.read(file, rest, ReadOptions())
+        return {tensor.name: tensor for tensor in file.tensors}
     pytorch.read(file, region, ReadOptions())
-    if file.problems or [(tensor.shape, tensor.dtype) for tensor in file.tensors] != [(shape, dtype)]:
-        raise ReadError(f"corrupt: a piece in {region.store.path} is not what the metadata says")
-    return file.tensors[0].source
+    return {None: file.tensors[0]} if len(file.tensors) == 1 and not file.problems else {}
 
 
-class Pieces(Source):
-    def __init__(self, shape: Shape, dtype: DType, pieces: list[Piece]) -> None:
-        self.shape, self.dtype, self.pieces = shape, dtype, pieces
+class _Stored(Source):
+    """Opened only when it is read, which may be on a worker."""
+
+    def __init__(self, region: Region, name: str, shape: Shape, dtype: DType) -> None:
+        self.region, self.name, self.shape, self.dtype = region, name, shape, dtype
 
     @property
     def tile(self) -> Shape:
         return boxes.tile_of(self.shape, self.dtype.storage.itemsize)
 
-    def blocks(self) -> Iterable[Box]:
-        for piece in self.pieces:
-            shape = boxes.shape_of(piece.box)
-            for box in boxes.grid(boxes.whole(shape), boxes.tile_of(shape, self.dtype.storage.itemsize)):
-                yield tuple(
-                    slice(at.start + side.start, at.start + side.stop) for side, at in zip(box, piece.box, strict=True)
-                )
-
     def read(self, box: Box, fetcher: Fetcher) -> Array:
-        out = np.empty(boxes.shape_of(box), self.dtype.storage)
-        for piece in self.pieces:
-            if (shared := boxes.overlap(box, piece.box)) is not None:
-                source = _source_of(piece.region, boxes.shape_of(piece.box), self.dtype)
-                fetcher.reach(source.extent(boxes.whole(source.shape)) if piece.region.store.remote else None)
-                values: Array = source.read(boxes.within(shared, piece.box), fetcher)
-                if shared == box:
-                    return values
-                out[boxes.within(shared, box)] = values
-        return out
+        tensors = _tensors_in(self.region)
+        tensor = tensors.get(self.name) or tensors.get(None)
+        if tensor is None or (tensor.shape, tensor.dtype) != (self.shape, self.dtype):
+            raise ReadError(f"corrupt: a piece in {self.region.store.path} is not what the metadata says")
+        fetcher.reach(tensor.source.extent(boxes.whole(self.shape)) if self.region.store.remote else None)
+        values: Array = tensor.source.read(box, fetcher)
+        return values
 
 
-def read(file: TensorFile, options: ReadOptions) -> None:
-    @cache
-    def part(name: str) -> Region:
+class _Entry(NamedTuple):
+    """What one file of metadata says of a name."""
+
+    described: Any
+    places: Mapping[Shape | None, Any]  # By the corners of the pieces.
+
+
+def read_folder(file: TensorFile, options: ReadOptions) -> None:
+    folder, entries = _Folder(file), dict[str, list[_Entry]]()
+    names = [name for name in list_folder(file.path, stop_at=lambda names: True).files if "/" not in name]
+    for metadata in [".metadata"] if ".metadata" in names else sorted(filter(is_metadata, names)) or [".metadata"]:
+        for name, entry in _entries(folder.part(metadata)):
+            entries.setdefault(name, []).append(entry)
+    for name, own in entries.items():
+        try:
+            if own[0].described.kind.endswith("BytesStorageMetadata"):
+                for copy, entry in enumerate(own):
+                    pytorch.read(file, folder.stored(entry.places[None]), options, _numbered(name, copy))
+            else:
+                file.tensors += _tensors(folder, name, own)
+        except (ReadError, OSError) as error:
+            file.fail(name, cause_of(error))
+        except (AttributeError, TypeError, LookupError, ValueError):
+            file.fail(name, "corrupt: its entry in .metadata is malformed")
+    used = {os.path.basename(store.path) for store in file.parts}
+    for name in names if not file.problems else ():
+        if name.endswith(".distcp") and name not in used and open_store(locations.join(file.path, name)).size:
+            file.pass_over(name, ".metadata does not list it, so it is left from another save")
+
+
+class _Folder:
+    def __init__(self, file: TensorFile) -> None:
+        self.file, self._parts = file, dict[str, Region]()
+
+    def part(self, name: str) -> Region:
         if name.startswith("/") or ".." in name.split("/"):
             raise ReadError(f"the metadata names {name}, which is outside its folder")
-        try:
-            store = open_store(locations.join(file.path, name))
-        except FileNotFoundError:
-            raise ReadError(f"{name} is missing: the save or the copy did not finish") from None
-        file.parts.append(store)
-        return Region.of(store)
+        if name not in self._parts:
+            try:
+                self.file.parts.append(store := open_store(locations.join(self.file.path, name)))
+            except FileNotFoundError:
+                raise ReadError(f"{name} is missing: the save or the copy did not finish") from None
+            self._parts[name] = Region.of(store)
+        return self._parts[name]
 
-    def stored(info: Any) -> Region:
+    def stored(self, info: Any) -> Region:
         name, offset, length = (info.state.get(key) for key in ("relative_path", "offset", "length"))
         if info.state.get("transform_descriptors"):
             raise ReadError("its pieces are compressed by an extension, which is not read")
-        if offset + length > part(name).size:
-            raise truncated(name, offset + length, part(name).size)
-        return part(name).part(offset, length)
+        if offset + length > (part := self.part(name)).size:
+            raise truncated(name, offset + length, part.size)
+        return part.part(offset, length)
 
-    limits.check("the size of the metadata", part(".metadata").size, limits.PICKLE_BYTES)
+
+def _entries(region: Region) -> list[tuple[str, _Entry]]:
+    limits.check("the size of the metadata", region.size, limits.PICKLE_BYTES)
     try:
-        metadata = machine.load(part(".metadata")).root.state
+        metadata = machine.load(region).root.state
         places: dict[str, dict[Shape | None, Any]] = {}
         for index, info in metadata.get("storage_data").pairs:
             corner = index.state.get("offset")
             places.setdefault(index.state.get("fqn"), {})[corner and _size(corner)] = info
-        entries = metadata.get("state_dict_metadata").pairs
+        described = metadata.get("state_dict_metadata").pairs
+        return [(str(name), _Entry(each, places.get(name, {}))) for name, each in described]
     except (AttributeError, TypeError, LookupError) as error:
         raise ReadError("corrupt: .metadata does not describe a distributed checkpoint") from error
-    for name, entry in entries:
-        try:
-            if entry.kind.endswith("BytesStorageMetadata"):
-                pytorch.read(file, stored(places[name][None]), options, name)
-            else:
-                file.tensors.append(
-                    _tensor(name, entry.state, {at: stored(info) for at, info in places.get(name, {}).items()})
-                )
-        except (ReadError, OSError) as error:
-            file.fail(str(name), cause_of(error))
-        except (AttributeError, TypeError, LookupError, ValueError):
-            file.fail(str(name), "corrupt: its entry in .metadata is malformed")
-    used = {os.path.basename(store.path) for store in file.parts}
-    for name in list_folder(file.path, stop_at=lambda names: True).files:
-        if (
-            name.endswith(".distcp")
-            and "/" not in name
-            and name not in used
-            and not file.problems
-            and open_store(locations.join(file.path, name)).size
-        ):
-            file.pass_over(name, ".metadata does not list it, so it is left from another save")
 
 
 def _size(value: Any) -> Shape:
     return checked_shape(value.arguments[0])
 
 
-def _tensor(name: str, state: Any, regions: dict[Shape | None, Region]) -> Tensor:
+def _numbered(name: str, copy: int) -> str:
+    return f"{name}#{copy + 1}" if copy else name
+
+
+def _tensors(folder: _Folder, name: str, entries: list[_Entry]) -> Iterator[Tensor]:
+    """Ranks that do not coordinate each save what they share, and every copy is checked."""
+    state = entries[0].described.state
     properties = state.get("properties").state
     named = (properties[0] if type(properties) is tuple else properties.get("dtype")).name.removeprefix("torch.")
-    if named not in DTYPES:
+    if (dtype := DTYPES.get("float4_e2m1fn" if named == PACKED_FLOAT4 else named)) is None:
         raise ReadError(f"the dtype {named} is not supported")
-    shape, pieces = _size(state.get("size")), {}
-    for chunk in state.get("chunks"):
-        corner, sizes = _size(chunk.state.get("offsets")), _size(chunk.state.get("sizes"))
-        if all(sizes):
-            pieces[corner] = Piece(
-                tuple(slice(at, at + n) for at, n in zip(corner, sizes, strict=True)), regions[corner]
-            )
-    parts = [pieces[corner].box for corner in sorted(pieces)]
-    inside = all(boxes.overlap(box, boxes.whole(shape)) == box for box in parts)
-    if not inside or boxes.size_of(parts) != math.prod(shape) or not boxes.are_disjoint(parts):
-        raise ReadError("its pieces do not cover it exactly: a rank's part is missing")
-    return Tensor(
-        name, DTYPES[named], Pieces(shape, DTYPES[named], [pieces[c] for c in sorted(pieces)]), role_of(name, shape)
-    )
+
+    pair = (2,) if named == PACKED_FLOAT4 else ()  # The two values of a byte are one more axis.
+    copies: list[dict[Shape, Piece]] = [{}]
+    for described, places in entries:
+        for corner, sizes in _chunks(described).items():
+            if corner in copies[-1]:
+                copies.append({})
+            stored = _Stored(folder.stored(places[corner]), name, sizes + pair, dtype)
+            next(copy for copy in copies if corner not in copy)[corner] = Piece(corner + (0,) * len(pair), stored)
+    shape = _size(state.get("size")) + pair
+    for number, copy in enumerate(copies):
+        yield Tensor(_numbered(name, number), dtype, Pieces(shape, dtype, copy.values()), role_of(name, shape))
+
+
+def _chunks(described: Any) -> dict[Shape, Shape]:
+    """The shapes of those that hold values, by their corners."""
+    chunks = [(chunk.state.get("offsets"), _size(chunk.state.get("sizes"))) for chunk in described.state.get("chunks")]
+    return {_size(corner): sizes for corner, sizes in chunks if all(sizes)}

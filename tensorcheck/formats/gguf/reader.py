@@ -13,6 +13,7 @@ from tensorcheck.core.dtypes import DTYPES, FLOAT32, Array
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Extent, Fetcher, Source
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.formats.common.cursor import Cursor
 from tensorcheck.formats.common.strided import Strided, checked_shape
 from tensorcheck.numerics import kernels
 from tensorcheck.storage.stores import Region, truncated
@@ -31,26 +32,20 @@ _TEXT, _ARRAY = 8, 9
 _MOST_SPLITS = 65_535
 
 
-class _Header:
+class _Header(Cursor):
     def __init__(self, region: Region) -> None:
-        self.stream, self.size = region.stream(eager=True), region.size
+        super().__init__(region, eager=True)
         self.order = "<" if region.read(4, 2) != b"\0\0" else ">"
-        self.stream.seek(4)
+        self.seek(4)
 
     def skip(self, size: int) -> None:
-        if (end := self.stream.tell() + size) > self.size:
-            raise truncated("the header", end, self.size)
-        self.stream.seek(end)
+        self.part(size)
 
     def scalar(self, code: str) -> Any:
-        data = self.stream.read(size := struct.calcsize(code))
-        if len(data) < size:
-            raise truncated("the header", self.size + size - len(data), self.size)
-        return struct.unpack(self.order + code, data)[0]
+        return self.number(self.order + code)
 
-    def name(self) -> str:
-        limits.check("the length of a name", size := self.scalar("Q"), 1 << 16)
-        return self.stream.read(size).decode(errors="backslashreplace")
+    def key(self) -> str:
+        return self.name(self.scalar("Q"))
 
     def value(self, kind: int, depth: int = 0) -> Any:
         """A scalar. Text and arrays are passed over."""
@@ -77,18 +72,18 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
     count, entries = header.scalar("Q"), header.scalar("Q")
     limits.check("the number of tensors", count, limits.TENSORS)
     limits.check("the number of metadata entries", entries, limits.TENSORS)
-    metadata = {header.name(): header.value(header.scalar("I")) for _ in range(entries)}
+    metadata = {header.key(): header.value(header.scalar("I")) for _ in range(entries)}
     file.siblings = _other_splits(file.path, metadata)
     described = []
     for _ in range(count):
-        name = header.name()
+        name = header.key()
         limits.check("the number of axes", rank := header.scalar("I"), limits.AXES)
         shape = checked_shape([header.scalar("Q") for _ in range(rank)][::-1])
         described.append((name, shape, header.scalar("I"), header.scalar("Q")))
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment <= 0:
         raise ReadError("corrupt: the alignment is not a positive number")
-    start = -(-header.stream.tell() // alignment) * alignment
+    start = -(-header.position // alignment) * alignment
     for name, shape, code, offset in described:
         try:
             tensor, size = _tensor(name, shape, code, region.part(start + offset), header.order)

@@ -8,6 +8,8 @@ from typing import Any
 import h5py
 
 from tensorcheck.core.errors import ReadError
+from tensorcheck.core.tensor import ReadOptions
+from tensorcheck.formats.common import members
 from tensorcheck.storage.stores import LocalFile, Region, kept_open, truncated
 
 _FILTER_NAMES = {305: "LZO", 307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32015: "zstd", 32019: "JPEG"}
@@ -74,16 +76,9 @@ def filters_of(creation: Any) -> list[int]:
     return codes
 
 
-def referenced_path(region: Region, name: str, *, top: str, anywhere: bool) -> str:
-    """The file that `region` names. It must lie in the folder tree of the file `top`, which the user named."""
+def referenced_path(region: Region, name: str, top: str, options: ReadOptions) -> str:
     if not is_whole_file(region):
         raise ReadError(f"refers to the file {name}, which is followed only from a plain file on disk")
-    path = os.path.join(os.path.dirname(region.store.path), name)
-    if os.path.isabs(name) and not os.path.exists(path):  # As HDF5 does, after the folder has moved.
-        path = os.path.join(os.path.dirname(region.store.path), os.path.basename(name))
-    trees = (os.path.realpath(os.path.dirname(top)), os.path.dirname(os.path.realpath(top)))
-    if not anywhere and not any(os.path.commonpath([os.path.realpath(path), tree]) == tree for tree in trees):
-        raise ReadError(f"refers to {name}, outside the file's folder. Pass --follow-external to read it")
-    if not os.path.isfile(path):
-        raise ReadError(f"refers to the file {name}, which is missing")
-    return path
+    folder = os.path.dirname(region.store.path)
+    has_moved = os.path.isabs(name) and not os.path.exists(name)  # HDF5 then looks beside the file too.
+    return members.referenced_path(folder, os.path.basename(name) if has_moved else name, top, options)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import h5py
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from tensorcheck.core import boxes, limits
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.dtypes import DTYPES, DType
-from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.errors import ReadError, why_unreadable
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import Gaps, Labels, ReadOptions, Tensor, TensorFile
 from tensorcheck.formats.common import records
@@ -30,6 +31,7 @@ class Origin(NamedTuple):
     place: Place
     leaf: records.Leaf
     elsewhere: bool  # Whether its values lie in another file or dataset.
+    is_foreign: bool  # Whether h5py has no type for it.
 
 
 class FileOrigin(NamedTuple):
@@ -45,7 +47,7 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
         try:
             reader.add(found)
         except Exception as error:  # One unreadable dataset must not hide the others.
-            file.fail(found.name, cause_of(error))
+            file.fail(found.name, why_unreadable(error))
         limits.check("the number of tensors", len(file.tensors), limits.TENSORS)
     for tensor, addresses in reader.axes.items():
         tensor.dimensions = tuple(reader.names.get(address, "") for address in addresses)
@@ -97,11 +99,11 @@ class _Reader:
             self.file.skip(found.name, reason)
             return
         self.file.is_netcdf |= conventions.is_netcdf(attributes)
-        raw, special = _element_type(dataset, attributes, self.options)
+        raw, special, is_foreign = _element_type(dataset, attributes, self.options)
         leaves = self._numeric_leaves(found.name, raw, special)
         if not leaves:
             return
-        whole, written = storage.locate(self.walk, found.place, raw, verbatim=special is not None)
+        whole, written = storage.locate(self.walk, found.place, raw, verbatim=special is not None or is_foreign)
         elsewhere = virtual or creation.get_external_count() > 0 or found.place.region != self.walk.region
         for name, leaf, inner, dtype in leaves:
             source: Source = whole
@@ -110,7 +112,7 @@ class _Reader:
             elif raw.names or raw.subdtype:
                 source = records.Field(whole, leaf, dtype)
             tensor = Tensor(name, dtype, source, tie=(found.identity, leaf.path, inner and inner.path))
-            tensor.origin = Origin(found.place, leaf, elsewhere)
+            tensor.origin = Origin(found.place, leaf, elsewhere, is_foreign)
             tensor.role = conventions.declared_role(name, attributes, found.group) or role_of(name, source.shape)
             if dtype.kind != "bool" and h5py.check_enum_dtype(leaf.raw):
                 tensor.role = "index"
@@ -154,26 +156,51 @@ class _Reader:
 def _what_it_is(raw: np.dtype[Any]) -> str:
     if h5py.check_string_dtype(raw):
         return "text"
+    if raw.metadata and "holds" in raw.metadata:
+        return str(raw.metadata["holds"])
     return "references" if h5py.check_ref_dtype(raw) else records.what_it_is(raw)
 
 
 def _element_type(
     dataset: Any, attributes: conventions.Attributes, options: ReadOptions
-) -> tuple[np.dtype[Any], DType | None]:
-    """The NumPy type to read, and the number type if NumPy has only its bits."""
+) -> tuple[np.dtype[Any], DType | None, bool]:
+    """The NumPy type to read, the number type if NumPy has only its bits, and whether h5py has no type for it."""
     stored = dataset.get_type()
     if stored.get_class() == h5py.h5t.FLOAT:
         _, _, exponent, _, mantissa = stored.get_fields()
         if (small := _SMALL_FLOATS.get((exponent, mantissa))) and small.storage.itemsize == stored.get_size():
-            return small.storage.newbyteorder(">" if stored.get_order() == h5py.h5t.ORDER_BE else "<"), small
+            return small.storage.newbyteorder(">" if stored.get_order() == h5py.h5t.ORDER_BE else "<"), small, False
         if mantissa > np.finfo(np.longdouble).nmant + 1:
             raise ReadError("quadruple-precision floats cannot be read on this machine")
-    raw = stored.dtype
+    try:
+        raw = stored.dtype
+    except TypeError:
+        return _as_stored(stored), None, True
     if raw.kind == "V" and not raw.names and not raw.subdtype:
         named = DTYPES.get(conventions.text(attributes, "dtype"))  # As Keras stores bfloat16.
         if dtype := records.number_type(raw, options._replace(assume_dtype=named or options.assume_dtype)):
-            return dtype.storage, dtype
-    return raw, None
+            return dtype.storage, dtype, False
+    return raw, None, False
+
+
+def _as_stored(stored: Any) -> np.dtype[Any]:
+    """For times and complex float16, alone or in a record."""
+    kind = stored.get_class()
+    if kind == h5py.h5t.TIME:
+        return np.dtype(f"V{stored.get_size()}", metadata={"holds": "dates"})
+    if kind == getattr(h5py.h5t, "COMPLEX", None):
+        part = stored.get_super().dtype
+        return np.dtype([("r", part), ("i", part)])
+    if kind == h5py.h5t.COMPOUND:
+        members = range(stored.get_nmembers())
+        names = [stored.get_member_name(at).decode(errors="backslashreplace") for at in members]
+        formats = [_as_stored(stored.get_member_type(at)) for at in members]
+        offsets = [stored.get_member_offset(at) for at in members]
+        return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": stored.get_size()})
+    with suppress(TypeError):
+        if not stored.dtype.hasobject:
+            return cast("np.dtype[Any]", stored.dtype)
+    raise ReadError("its type is not read: it nests times or complex float16 among arrays or variable lengths")
 
 
 def _gaps(source: Source, written: list[Box], leaf: records.Leaf) -> Gaps:

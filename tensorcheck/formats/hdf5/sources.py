@@ -79,7 +79,12 @@ class Deflated(Dataset):
             cell = tuple(
                 slice(side.start - side.start % n, side.stop) for side, n in zip(piece, self.chunk, strict=True)
             )
-            values = self._inflate(boxes.origin(cell))[boxes.within(piece, cell)]
+            try:
+                values = self._inflate(boxes.origin(cell))[boxes.within(piece, cell)]
+            except ReadError:
+                if all(side.start + n <= length for side, n, length in zip(cell, self.chunk, self.shape, strict=True)):
+                    raise
+                values = super().read(piece, fetcher)  # A chunk at the edge may be stored without its filters.
             if len(pieces) == 1:
                 return to_native(values)
             out[boxes.within(piece, box)] = values

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import h5py
@@ -9,12 +10,12 @@ import numpy as np
 
 from tensorcheck.core import boxes, limits
 from tensorcheck.core.boxes import Box, Shape
-from tensorcheck.core.errors import ReadError
+from tensorcheck.core.errors import Missing, ReadError
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.formats.common.strided import Strided, checked_shape
 from tensorcheck.formats.hdf5 import handles
 from tensorcheck.formats.hdf5.sources import DEFLATE, SHUFFLE, Dataset, Deflated
-from tensorcheck.formats.hdf5.virtual import Mapping, Virtual, lattice_of, unlimited_axis
+from tensorcheck.formats.hdf5.virtual import Mapping, Virtual, lattice_of, numbered_block, unlimited_axis
 from tensorcheck.formats.hdf5.walk import Place, Walk
 from tensorcheck.storage.stores import Joined, Region, truncated
 
@@ -94,22 +95,54 @@ def _external(walk: Walk, place: Place, dataset: Any, creation: Any, raw: np.dty
     return Strided(Joined(parts), 0, dataset.shape, raw)
 
 
-def _virtual(walk: Walk, place: Place, dataset: Any, raw: np.dtype[Any], verbatim: bool, depth: int) -> Stored:
-    creation, mappings, growing = dataset.get_create_plist(), [], set()
+class _Mapped(NamedTuple):
+    file_name: str
+    path: str
+    here: Any  # The two selections.
+    there: Any
+    block: int | None = None  # Which one of `here`, if the names are a pattern.
+
+
+def _sources(walk: Walk, place: Place, creation: Any) -> Iterator[_Mapped]:
+    """In a name, %b stands for the number of a block. HDF5 takes them until one is not there."""
     for position in range(creation.get_virtual_count()):
         names = creation.get_virtual_filename(position), creation.get_virtual_dsetname(position)
-        file_name, path = (name.replace("%%", "%") for name in names)
+        here, there = creation.get_virtual_vspace(position), creation.get_virtual_srcspace(position)
+        if not any("%b" in part for name in names for part in name.split("%%")):
+            yield _Mapped(_spelled(names[0], 0), _spelled(names[1], 0), here, there)
+            continue
+        for block in range(limits.TENSORS):
+            file_name, path = (_spelled(name, block) for name in names)
+            try:
+                walk.resolve_in(place.region, file_name, path.encode())
+            except Missing:
+                if block and not boxes.contains(here.shape, numbered_block(here, block).bounds):
+                    break
+                raise
+            yield _Mapped(file_name, path, here, there, block)
+
+
+def _spelled(name: str, block: int) -> str:
+    return "%".join(part.replace("%b", str(block)) for part in name.split("%%"))
+
+
+def _virtual(walk: Walk, place: Place, dataset: Any, raw: np.dtype[Any], verbatim: bool, depth: int) -> Stored:
+    creation, mappings, growing = dataset.get_create_plist(), [], set()
+    for file_name, path, here, there, block in _sources(walk, place, creation):
         origin = walk.resolve_in(place.region, file_name, path.encode())
         found = h5py.h5d.open(origin.root, origin.path)
         if found.get_create_plist().get_external_count() or (verbatim and found.get_type() != dataset.get_type()):
             raise ReadError(f"its source {path} has external storage or another type. Scan {file_name} instead")
         source, written = locate(walk, origin, raw, verbatim=verbatim, depth=depth + 1)
-        here, there = creation.get_virtual_vspace(position), creation.get_virtual_srcspace(position)
         picked, length = lattice_of(there, source.shape), None
         if (axis := unlimited_axis(there)) is not None:
             length = picked.shape[axis]
             growing.add(unlimited_axis(here) or 0)
-        target = lattice_of(here, here.shape, length)
+        if block is None:
+            target = lattice_of(here, here.shape, length)
+        else:
+            target = numbered_block(here, block)
+            growing.add(unlimited_axis(here) or 0)
         if not target.size:
             continue
         if written is not None or picked.size < target.size or not boxes.contains(source.shape, picked.bounds):
@@ -122,6 +155,6 @@ def _virtual(walk: Walk, place: Place, dataset: Any, raw: np.dtype[Any], verbati
     whole = Virtual(checked_shape(shape), raw, mappings)
     if whole.written is not None:
         gap = tuple(slice(at, at + 1) for at in boxes.first_outside(whole.written, whole.shape))
-        block = Dataset(place.region, place.path, whole.shape, raw, verbatim=verbatim).read(gap, Fetcher())
-        whole.fill = block.reshape(block.shape[len(gap) :])
+        filled = Dataset(place.region, place.path, whole.shape, raw, verbatim=verbatim).read(gap, Fetcher())
+        whole.fill = filled.reshape(filled.shape[len(gap) :])
     return Stored(whole, whole.written)

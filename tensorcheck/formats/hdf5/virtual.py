@@ -78,6 +78,19 @@ def lattice_of(space: Any, shape: Shape, length: int | None = None) -> Lattice:
     return lattice
 
 
+def numbered_block(space: Any, number: int) -> Lattice:
+    """One of the endless blocks of a selection."""
+    slab = zip(*space.get_regular_hyperslab(), strict=True)
+    return Lattice(
+        [
+            _regular(start + number * stride, stride, 1, block, 0, None)
+            if count == _UNLIMITED
+            else _regular(start, stride, count, block, 0, None)
+            for start, stride, count, block in slab
+        ]
+    )
+
+
 def _regular(start: int, stride: int, count: int, block: int, end: int, length: int | None) -> Indices:
     is_unbroken, room = count == 1 or stride == block, max(end - start, 0)
     if _UNLIMITED not in (count, block):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import h5py
 
 from tensorcheck.core import limits
-from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.errors import Missing, ReadError, why_unreadable
 from tensorcheck.core.source import Store
 from tensorcheck.core.tensor import ReadOptions, TensorFile
 from tensorcheck.formats.hdf5 import handles
@@ -68,7 +68,7 @@ class Walk:
                 self.file.skip(name)
                 self.file.warn("dangling-link", name, str(error))
             except Exception as error:  # One damaged object must not hide the others.
-                self.file.fail(name or None, cause_of(error))
+                self.file.fail(name or None, why_unreadable(error))
 
     def _enter(self, name: str, place: Place, pending: deque[Any]) -> None:
         group = h5py.h5g.open(place.root, place.path)
@@ -108,13 +108,12 @@ class Walk:
         try:
             return self.resolve(Place(region, b"/"), path, hops)
         except Dangling:
-            raise ReadError(f"refers to {path.decode(errors='replace')} in {file_name}, which is missing") from None
+            raise Missing(f"refers to {path.decode(errors='replace')} in {file_name}, which is missing") from None
         except ReadError as error:
             raise ReadError(f"refers to {file_name}: {error}") from error
 
     def referenced(self, region: Region, file_name: str) -> Store:
-        top, anywhere = self.region.store.path, self.options.follow_external
-        path = handles.referenced_path(region, file_name, top=top, anywhere=anywhere)
+        path = handles.referenced_path(region, file_name, self.region.store.path, self.options)
         if region == self.region:
             self.referenced_files[file_name] = path
         if path not in self._parts:

@@ -97,6 +97,8 @@ class Writer(writer.Writer):
                 raise WriteError(
                     f"{tensor.name} lies in another file or dataset, which is never written. Pass --exclude"
                 )
+            if tensor.origin.is_foreign:
+                raise WriteError(f"{tensor.name} is part of a type that h5py does not write. Pass --exclude")
             if isinstance(tensor.source, Ragged):
                 raise WriteError(f"{tensor.name} has rows of variable length, which are not written. Pass --exclude")
             dataset = handles.open_dataset(*tensor.origin.place)

@@ -1,20 +1,23 @@
 """NumPy arrays and scalars inside a pickle."""
 
+import math
 import re
+import zlib
 from typing import Any
 
 import numpy as np
 
 from tensorcheck.core import limits, words
+from tensorcheck.core.boxes import Shape
 from tensorcheck.core.dtypes import DTYPES, DType
 from tensorcheck.core.errors import ReadError
-from tensorcheck.core.tensor import ReadOptions
+from tensorcheck.core.tensor import ReadOptions, Tensor
 from tensorcheck.formats.common import contents
 from tensorcheck.formats.common.arrays import Header, tensors_of
-from tensorcheck.formats.common.strided import checked_shape
+from tensorcheck.formats.common.strided import Strided, checked_shape
 from tensorcheck.formats.pickles.machine import Global, Object, region_of
 from tensorcheck.formats.pickles.walk import Children, Node, Walk
-from tensorcheck.storage.stores import Region
+from tensorcheck.storage.stores import Bytes, Region
 
 IN_PICKLE = "in a pickle"  # The `origin` of such a tensor.
 
@@ -43,6 +46,8 @@ def read(walk: Walk, node: Node) -> Children | None:
         case _:
             return None
     if type(data) is list:  # An array of objects, or of records with objects in them.
+        if shape and _add_plain_numbers(walk, node, checked_shape(shape), data):
+            return []
         return list(enumerate(data)) if shape else [(None, data[0])]
     raw, special = _dtype(dtype, 0)
     header, region = Header(raw, checked_shape(shape), bool(fortran)), region_of(data)
@@ -82,6 +87,24 @@ def _add(walk: Walk, node: Node, header: Header, region: Region, options: ReadOp
     for tensor in tensors_of(walk.file, name, header, region, options, axes):
         tensor.origin, tensor.tie = IN_PICKLE, (walk.identity, id(node.value), tensor.name.removeprefix(name))
         walk.add(node, tensor)
+
+
+def _add_plain_numbers(walk: Walk, node: Node, shape: Shape, items: list[Any]) -> bool:
+    """If the objects are Python's numbers, or rows of them, which are joined end to end."""
+    rows = [item if type(item) is list else [item] for item in items]
+    limits.check("the number of values", sum(map(len, rows)), limits.PICKLE_OPCODES)
+    numbers = [number for row in rows for number in row]
+    if not numbers or not all(type(each) is float or (type(each) is int and abs(each) <= 2**53) for each in numbers):
+        return False
+    is_ragged = len(items) != math.prod(shape) or any(type(item) is list for item in items)
+    values = np.array(numbers)
+    source = Strided(Bytes(values.tobytes()), 0, values.shape if is_ragged else shape, values.dtype)
+    tensor = Tensor(walk.name_of(node), DTYPES[values.dtype.name], source, origin=IN_PICKLE)
+    if is_ragged:
+        tensor.encoding = "rows of varying length, joined"
+        tensor.row_lengths = zlib.crc32(np.array(list(map(len, rows)), np.int64).tobytes())
+    walk.add(node, tensor)
+    return True
 
 
 def _scalar(walk: Walk, node: Node, dtype: Any, data: Any) -> Children:

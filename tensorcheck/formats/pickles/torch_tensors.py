@@ -22,7 +22,7 @@ from tensorcheck.storage.stores import Region, truncated
 
 _SPARSE_PARTS = {"coo": ["indices"], "csr": ["crow_indices", "col_indices"], "csc": ["ccol_indices", "row_indices"]}
 LEARNED = "learned"  # The state of a call whose tensor becomes a parameter that requires a gradient.
-_PACKED_FLOAT4 = "float4_e2m1fn_x2"
+PACKED_FLOAT4 = "float4_e2m1fn_x2"
 
 
 class View(NamedTuple):
@@ -36,6 +36,20 @@ class View(NamedTuple):
     call: Object | None  # The call that rebuilds it, if its type can be changed there.
     flags: tuple[bool, bool] = (False, False)  # Lazily conjugated, and negated.
     obstacle: str | None = None  # Why it cannot be written.
+
+
+def view_of(storage: Region, offset: int, shape: Shape, strides: Shape, raw: np.dtype[Any]) -> Strided:
+    """The offset and the strides count elements."""
+    if len(strides) != len(shape) or any(type(n) is not int or n < 0 for n in (offset, *strides)):
+        raise ReadError("corrupt: the tensor's offset and strides are not valid")
+    size, start = math.prod(shape), offset * raw.itemsize
+    steps = tuple(step * raw.itemsize if n > 1 and size else 0 for n, step in zip(shape, strides, strict=True))
+    source = Strided(storage.store, storage.start + start, shape, raw, steps, storage.checksum)
+    if size and (end := start + source.span + raw.itemsize) > storage.size:
+        raise truncated("the tensor", end, storage.size)
+    most = max(limits.VIEW_VALUES, limits.VIEW_REPEATS * storage.size // raw.itemsize)
+    limits.check("the size of a view that repeats its storage", size, most)
+    return source
 
 
 @dataclass
@@ -90,33 +104,12 @@ class TorchReader:
 
     def _view(self, arguments: Any, dtype: DType) -> tuple[Strided, View]:
         storage, offset, shape, strides = arguments[:4]
-        key, shape, strides, itemsize = storage.key[2], checked_shape(shape), tuple(strides), dtype.storage.itemsize
-        if len(strides) != len(shape) or any(type(n) is not int or n < 0 for n in (offset, *strides)):
-            raise ReadError("corrupt: the tensor's offset and strides are not valid")
+        key, shape = self.folder + storage.key[2], checked_shape(shape)
         if len(storage.key) > 5 and storage.key[5]:  # The oldest files have views of storages.
             offset += storage.key[5][1]
-        region, size = self.region_of(self.folder + key), math.prod(shape)
-        strides = tuple(stride if length > 1 and size else 0 for length, stride in zip(shape, strides, strict=True))
-        end = (
-            offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-        ) * itemsize
-        if size and end > region.size:
-            raise truncated("the tensor", end, region.size)
-        limits.check(
-            "the size of a view that repeats its storage",
-            size,
-            max(limits.VIEW_VALUES, limits.VIEW_REPEATS * region.size // itemsize),
-        )
-        raw = dtype.storage.newbyteorder(">") if self.big_endian else dtype.storage
-        source = Strided(
-            region.store,
-            region.start + offset * itemsize,
-            shape,
-            raw,
-            tuple(s * itemsize for s in strides),
-            region.checksum,
-        )
-        return source, View(self.folder + key, region, offset, shape, strides, None)
+        region, raw = self.region_of(key), dtype.storage.newbyteorder(">") if self.big_endian else dtype.storage
+        source = view_of(region, offset, shape, tuple(strides), raw)
+        return source, View(key, region, offset, shape, tuple(step // raw.itemsize for step in source.strides), None)
 
     def _add(self, walk: Walk, node: Node, arguments: Any, call: Object | None) -> None:
         if getattr(arguments[0], "kind", "") == "torch.storage._load_from_bytes":
@@ -127,7 +120,7 @@ class TorchReader:
             return
         third_version = call is not None and call.kind.endswith("_v3")
         name = arguments[6].last if third_version else storage_dtype(arguments[0]).name
-        if (dtype := DTYPES.get("uint8" if name == _PACKED_FLOAT4 else name)) is None:
+        if (dtype := DTYPES.get("uint8" if name == PACKED_FLOAT4 else name)) is None:
             raise ReadError(f"the dtype {name} is not supported")
         strided, view = self._view(arguments, dtype)
         metadata = next(iter(arguments[6 + third_version :]), None)
@@ -135,7 +128,7 @@ class TorchReader:
         source: Source = Negated(strided, dtype, *flags) if any(flags) else strided
         is_plain = call is not None and call.span[1] and not walk.is_wrapped(node)  # A wrapper would keep its old type.
         view = view._replace(call=call if is_plain else None, flags=flags)
-        if name == _PACKED_FLOAT4:
+        if name == PACKED_FLOAT4:
             dtype, source, view = DTYPES["float4_e2m1fn"], Unpacked(strided), view._replace(obstacle="is packed float4")
         # The same values under another shape or order of axes are still the same tensor.
         tie = id(view.storage.store), view.storage.start, view.offset, _footprint(view), dtype.name, flags

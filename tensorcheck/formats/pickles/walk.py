@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tensorcheck.core import limits, words
 from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.tensor import ReadOptions, Role, Tensor, TensorFile
+from tensorcheck.formats.common.numbers import HISTORIES, RECORDED, Numbers
 from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.pickles.machine import Object, Persistent
 from tensorcheck.storage.stores import Region
@@ -16,9 +17,6 @@ Children = list[tuple[Any, Any]]  # Keys with their values. With the key None, a
 
 _HOLDERS = (Object, list, tuple, Persistent, Region, bytes)
 _TRANSPARENT_KEYS = ("_modules", "_parameters", "_buffers")  # Without them, a module's names are its state_dict's.
-_MOST_FLOAT_WARNINGS = _MOST_NUMBERS = 100
-_RECORDED = ("loss", "scale", "_norm", "growth_factor")  # The endings of the keys whose numbers are kept.
-_HISTORIES = ("loss", "losses", "loss_history")  # Of the lists whose last number is.
 
 
 class Node(NamedTuple):
@@ -38,7 +36,7 @@ class Walk:
     def __init__(self, file: TensorFile, options: ReadOptions, readers: list[Reader]) -> None:
         self.file, self.options, self.readers = file, options, readers
         self._found: list[tuple[tuple[int, ...], Tensor]] = []
-        self._float_warnings = 0
+        self._numbers = Numbers(file)
         self.identity = len(file.tensors)  # Tells this pickle from others in the file, whose ids it may reuse.
 
     def name_of(self, node: Node) -> str:
@@ -65,11 +63,7 @@ class Walk:
         self._found.append((node.order, tensor))
 
     def add_number(self, node: Node, value: float, *, is_finite: bool) -> None:
-        if (node.is_latest or node.name.endswith(_RECORDED)) and len(self.file.numbers) < _MOST_NUMBERS:
-            self.file.numbers[node.name] = value
-        if not is_finite and self._float_warnings < _MOST_FLOAT_WARNINGS:
-            self._float_warnings += 1
-            self.file.warn("python-float", self.name_of(node), f"this Python number is {words.number(value)}", value)
+        self._numbers.add(self.name_of(node), value, is_finite=is_finite, ends_history=node.is_latest)
 
     def run(self, name: str, root: Any) -> list[Tensor]:
         """Breadth first, so that what is reached in several ways gets its shortest name."""
@@ -116,8 +110,8 @@ class Walk:
                 value, role = value.value, "index"
             sparse = value if isinstance(value, SparseValues) else None
             value = sparse.value if sparse else value
-            is_latest = type(parent.value) is list and key == len(children) - 1 and parent.name.endswith(_HISTORIES)
-            is_recorded = type(value) is float and (is_latest or (type(key) is str and key.endswith(_RECORDED)))
+            is_latest = type(parent.value) is list and key == len(children) - 1 and parent.name.endswith(HISTORIES)
+            is_recorded = type(value) is float and (is_latest or (type(key) is str and key.endswith(RECORDED)))
             if type(value) in _HOLDERS or is_recorded or (type(value) is float and not math.isfinite(value)):
                 part = _label(key, position)
                 name = f"{parent.name}.{part}" if parent.name and part else parent.name or part

@@ -1,6 +1,5 @@
 """Reads and validates a safetensors header."""
 
-import json
 import math
 import re
 from collections.abc import Collection
@@ -10,6 +9,7 @@ from tensorcheck.core import limits
 from tensorcheck.core.dtypes import DTYPES
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.formats.common.headers import parse_json
 from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.common.strided import Packed, Strided, checked_shape
 from tensorcheck.storage.stores import Region, truncated
@@ -47,7 +47,7 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
         shape = checked_shape(entry["shape"])
         if math.prod(shape) * dtype.bits != 8 * (end - begin):
             raise ReadError(f"corrupt: {name} has {end - begin:,} bytes, which do not fit its shape and dtype")
-        offset = start + begin
+        offset = region.start + start + begin
         source = (
             Packed(region.store, offset, shape)
             if dtype.bits == 4
@@ -65,20 +65,6 @@ def _read_metadata(file: TensorFile, metadata: dict[str, Any], names: Collection
             file.ties[key] = value
         elif isinstance(value, str) and (kind := re.match(r'\{"_type": "(\w+)"', value)):
             file.subclasses[key] = kind[1]
-
-
-def parse_json(text: bytes, what: str) -> dict[str, Any]:
-    # Counted first, since parsed JSON takes many times the memory of its text.
-    limits.check(f"the number of entries in {what}", text.count(b"{"), limits.TENSORS)
-    limits.check(f"the number of lists in {what}", text.count(b"["), 2 * limits.TENSORS)
-    limits.check(f"the number of values in {what}", text.count(b","), 12 * limits.TENSORS)
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ReadError(f"corrupt: {what} is not valid JSON ({error})") from error
-    if not isinstance(parsed, dict):
-        raise ReadError(f"corrupt: {what} is not a JSON object")
-    return parsed
 
 
 def _validated(header: dict[str, Any], start: int, size: int) -> list[tuple[int, int, str, Any]]:

@@ -1,11 +1,14 @@
-"""Zarr 2 and 3: a tree of folders, with a file for each chunk."""
+"""Zarr 2 and 3: a tree of folders, with a file for each chunk, or a zip archive of one."""
 
 from tensorcheck.formats.common.format import Format
+
+_MARKERS = ("zarr.json", ".zarray", ".zgroup", ".zmetadata")
 
 FORMAT = Format(
     name="zarr",
     package=__name__,
-    is_folder=lambda names: any(name in names for name in ("zarr.json", ".zarray", ".zgroup", ".zmetadata")),
+    is_file=lambda sample: any(map(sample.has_member, _MARKERS)),
+    is_folder=lambda names: any(name in names for name in _MARKERS),
     owns_subfolders=True,
     lost_in_conversion="attributes, chunking and compression",
 )

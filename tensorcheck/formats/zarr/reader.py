@@ -9,13 +9,14 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import product
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import numpy as np
 
 from tensorcheck.core import boxes, extras, limits, locations, words
 from tensorcheck.core.boxes import Box, Shape
-from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.dtypes import DTYPES
+from tensorcheck.core.errors import ReadError, UnknownFormat, why_unreadable
 from tensorcheck.core.locations import Url
 from tensorcheck.core.tensor import Gaps, Labels, ReadOptions, Tensor, TensorFile
 from tensorcheck.formats.common import records
@@ -23,9 +24,12 @@ from tensorcheck.formats.common.contents import HEAD_BYTES, suspicion
 from tensorcheck.formats.common.members import account_for
 from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.common.strided import to_native
-from tensorcheck.formats.zarr.chunks import Chunks, open_node
+from tensorcheck.formats.zarr.chunks import TYPE_ATTRIBUTE, Chunks, Unsupported, open_node
+from tensorcheck.formats.zarr.roots import Root, Zipped, region_of
+from tensorcheck.numerics.decode import decode
+from tensorcheck.storage import archives
 from tensorcheck.storage.folders import Stamp, Tree
-from tensorcheck.storage.stores import Region, glance_at
+from tensorcheck.storage.stores import Region
 
 _METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _CHUNK_KEY = re.compile(r"c|(c[./])?\d+([./]\d+)*")
@@ -33,21 +37,40 @@ _CHUNK_KEY = re.compile(r"c|(c[./])?\d+([./]\d+)*")
 Keys = Mapping[str, Stamp]  # By their paths within an array or a group.
 
 
-def read(file: TensorFile, options: ReadOptions) -> None:
-    """Arrays are found by their metadata files: Zarr's own listing passes over a damaged one with only a warning."""
+def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
+    """A zipped store. Its members are verified as they are read, but a shard is read in parts."""
+    extras.require("zarr", "zarr", "zipped Zarr", UnknownFormat)
+    members = {info.filename: info for info in archives.open_archive(region).infolist() if not info.is_dir()}
+    described = [name for name in members if os.path.basename(name) in _METADATA]
+    top = os.path.commonpath([os.path.dirname(name.lstrip("/")) for name in described]) if described else ""
+    root = Zipped(region, f"{top}/".lstrip("/"))
+    inside = {name: info for name, info in members.items() if name.startswith(root.prefix)}
+    files = {name.removeprefix(root.prefix): Stamp(info.file_size) for name, info in inside.items()}
+    for name in sorted(members.keys() - inside.keys()):
+        account_for(file, name, archives.member_region(region, members[name]))
+    _read_store(file, root, os.path.basename(top) or file.stem, files, _homes(files), options)
+
+
+def read_folder(file: TensorFile, options: ReadOptions) -> None:
     extras.require("zarr", "zarr", "Zarr")
     folder = file.path if isinstance(file.path, Url) else os.path.abspath(file.path)
     files = _listing(file)
     homes = _homes(files)
     if locations.is_web(folder) and not homes:
         homes = {inner: {} for inner in _unlisted(file, folder)}
+    stem = os.path.basename(locations.identity(folder).partition("?")[0].rstrip("/"))
+    _read_store(file, folder, stem, files, homes, options)
+
+
+def _read_store(
+    file: TensorFile, folder: Root, stem: str, files: Keys, homes: dict[str, dict[str, Stamp]], options: ReadOptions
+) -> None:
+    """Arrays are found by their metadata files: Zarr's own listing passes over a damaged one with only a warning."""
     pending, labels = sorted(homes), dict[str, Labels]()
     file.labels = labels.copy
     for inner in pending:
-        name = locations.unquoted(
-            folder,
-            inner or os.path.basename(locations.identity(folder).partition("?")[0].rstrip("/")).removesuffix(".zarr"),
-        )
+        name = inner or stem.removesuffix(".zarr")
+        name = unquote(name) if _is_web(folder) else name
         try:
             node, keys = _open(folder, inner), homes[inner]
             is_array = hasattr(node, "shape")
@@ -60,12 +83,19 @@ def read(file: TensorFile, options: ReadOptions) -> None:
                 pending += promised
             if all(os.path.join(inner, marker) in files for marker in ("zarr.json", ".zarray")):
                 file.pass_over(name, "it is also an array of Zarr 2, and only that of Zarr 3 is read")
-            _account_for_strays(file, inner, [key for key in keys if not (is_array and _CHUNK_KEY.fullmatch(key))])
+            strays = [key for key in keys if not (is_array and _CHUNK_KEY.fullmatch(key))]
+            _account_for_strays(file, folder, inner, strays)
+        except Unsupported as error:
+            file.pass_over(name, str(error))
         except Exception as error:  # One damaged array must not hide the others.
-            file.fail(name, cause_of(error))
+            file.fail(name, why_unreadable(error))
 
 
-def _open(folder: str, inner: str) -> Any:
+def _is_web(root: Root) -> bool:
+    return isinstance(root, Url) and root.is_web
+
+
+def _open(folder: Root, inner: str) -> Any:
     try:
         return open_node(folder, inner)
     except FileNotFoundError:
@@ -97,11 +127,11 @@ def _homes(keys: Keys) -> dict[str, dict[str, Stamp]]:
     return homes
 
 
-def _consolidated(folder: str, inner: str) -> list[str]:
+def _consolidated(folder: Root, inner: str) -> list[str]:
     """The paths that a group's consolidated metadata lists, if it has any."""
     listed = open_node(folder, inner, consolidated=True).metadata.consolidated_metadata
     names = listed.flattened_metadata if listed else ()
-    return [os.path.join(inner, quote(name) if locations.is_web(folder) else name) for name in names]
+    return [os.path.join(inner, quote(name) if _is_web(folder) else name) for name in names]
 
 
 def _unlisted(file: TensorFile, folder: str) -> list[str]:
@@ -116,20 +146,20 @@ def _unlisted(file: TensorFile, folder: str) -> list[str]:
     return names
 
 
-def _account_for_strays(file: TensorFile, inner: str, keys: Iterable[str]) -> None:
+def _account_for_strays(file: TensorFile, root: Root, inner: str, keys: Iterable[str]) -> None:
     orphans = set()
     for key in keys:
         parts = os.path.join(inner, key).split("/")
         depth = next((depth for depth in range(len(parts)) if _CHUNK_KEY.fullmatch("/".join(parts[depth:]))), None)
         if depth is not None and "/".join(parts[:depth]) in orphans:
             continue
-        region = Region.of(glance_at(locations.join(file.path, "/".join(parts))))
+        region = region_of(root, "/".join(parts))
         if depth is not None and suspicion(key, region, region.read(0, HEAD_BYTES)):
             orphans.add("/".join(parts[:depth]))
         else:
             account_for(file, "/".join(parts), region)
     for name in sorted(orphans):
-        if locations.is_web(file.path):  # Its index may hide the metadata, whose name begins with a dot.
+        if _is_web(root):  # Its index may hide the metadata, whose name begins with a dot.
             file.pass_over(name, "the server lists chunks here, and no metadata for them")
         else:
             file.fail(name, "it has chunks, but has lost its metadata")
@@ -139,7 +169,11 @@ def _add(file: TensorFile, name: str, whole: Chunks, array: Any, keys: Keys, opt
     limits.check("the size of a chunk", math.prod(array.chunks) * array.dtype.itemsize, limits.CHUNK_BYTES)
     unit = array.shards or array.chunks
     if all(whole.shape):
-        keys = _asked_for(whole, array, unit) if locations.is_web(whole.folder) else keys
+        if isinstance(whole.root, Url) and whole.root.is_web:
+            keys = _asked_for(whole.root.child(whole.inner), array, unit)
+        elif isinstance(whole.root, Zipped) and array.shards:
+            paths = (os.path.join(whole.inner, key) for key in keys)
+            file.checksums |= {path: found for path in paths if (found := region_of(whole.root, path).checksum)}
         for key, stamp in keys.items():
             if stamp.size == 0 and _CHUNK_KEY.fullmatch(key):
                 raise ReadError(f"its chunk {key} is empty: its writer was killed, or the disk was full")
@@ -149,6 +183,8 @@ def _add(file: TensorFile, name: str, whole: Chunks, array: Any, keys: Keys, opt
     # With no fill value, absent chunks are undefined. But xarray gives integers none, and zarr 3 omits their zeros.
     are_values = array.fill_value is not None or bool(dimensions is not None and array.dtype.kind in "iub")
     for full_name, leaf, dtype in records.numeric_leaves(file, name, array.dtype, options):
+        if (named := DTYPES.get(str(array.attrs.get(TYPE_ATTRIBUTE)))) and named.storage == dtype.storage:
+            dtype = named
         source = records.Field(whole, leaf, dtype)
         tensor = Tensor(full_name, dtype, source, "coordinate" if is_coordinate else role_of(full_name, source.shape))
         if not leaf.path:
@@ -157,7 +193,7 @@ def _add(file: TensorFile, name: str, whole: Chunks, array: Any, keys: Keys, opt
         has_fill = array.fill_value is not None
         fill = np.asarray(array.fill_value, array.dtype) if has_fill else np.zeros((), array.dtype)
         fill = to_native(records.field_of(fill, leaf.path).reshape(-1)[:1].reshape(())).view(dtype.storage)
-        tensor.nan_is_fill = bool(fill != fill)
+        tensor.nan_is_fill = bool(np.isnan(decode(fill, dtype)))
         if whole.stored is not None:
             absent = (math.prod(whole.shape) - boxes.size_of(whole.stored)) * math.prod(leaf.shape)
             first = boxes.first_outside(whole.stored, whole.shape) + (0,) * len(leaf.shape)
@@ -194,14 +230,14 @@ def _labels_of(node: Any) -> Labels:
     return Labels(units, tuple(axis or "" for axis in dimensions), numbers, calendar)
 
 
-def _asked_for(whole: Chunks, array: Any, unit: Shape) -> Keys:
+def _asked_for(folder: Url, array: Any, unit: Shape) -> Keys:
     """A web server's index, if it has one, gives no sizes, and is no proof that a chunk is absent."""
     from tensorcheck.storage.remote.http import sizes_of
 
-    counts = [-(-length // step) for length, step in zip(whole.shape, unit, strict=True)]
+    counts = [-(-length // step) for length, step in zip(array.shape, unit, strict=True)]
     limits.check("the number of chunks to ask a web server for", math.prod(counts), 100 * limits.TENSORS)
     keys = [array.metadata.encode_chunk_key(cell) for cell in product(*map(range, counts))]
-    sizes = sizes_of([Url(locations.identity(whole.folder)).child(os.path.join(whole.inner, key)) for key in keys])
+    sizes = sizes_of([folder.child(key) for key in keys])
     return {key: Stamp(size) for key, size in zip(keys, sizes, strict=True) if size is not None}
 
 

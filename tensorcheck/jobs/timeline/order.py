@@ -103,7 +103,9 @@ def _unplaced(paths: Iterable[str], *, is_final: bool = False) -> Saved:
 
 
 def _by_stamps(names: Mapping[str, str]) -> list[Saved]:
-    paths = sorted(names, key=natural_key)
+    paths = sorted(
+        names, key=lambda path: (not path.endswith(".index"), natural_key(path))
+    )  # It stands for its shards.
     found = dict(zip(paths, stamps([names[path] for path in paths]), strict=True))
     ordered = []
     for _, together in groupby(sorted(paths, key=lambda path: found[path].order), lambda path: found[path].order):

@@ -23,7 +23,13 @@ static int detect_level(void) {
 #define AVX512
 #define AVX2
 static int detect_level(void) { return 0; }
+#if defined(__aarch64__)
+static inline uint64_t float_mode(void) { uint64_t mode; __asm__ volatile("mrs %0, fpcr" : "=r"(mode)); return mode; }
+static inline void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#define WITH_SUBNORMALS(call) { uint64_t mode = float_mode(); set_float_mode(mode & ~(1ull << 24)); call; set_float_mode(mode); }
+#else
 #define WITH_SUBNORMALS(call) call
+#endif
 #endif
 
 #define COMPILE(name, parameters, arguments) \

@@ -28,7 +28,7 @@ SORT_KEYS: dict[str, Callable[[TensorEntry], Any]] = {
     "file": lambda entry: 0,
 }
 
-_ROLES = ("data", "optimizer", "encoding", "coordinate", "index", "counter")
+_ROLES = ("data", "optimizer", "encoding", "coordinate", "constant", "index", "counter")
 _STATISTICS = {"min": 4, "max": 4, "mean": 5, "std": 5, "absmax": 0, "l2": 0}  # With how spare each is.
 
 

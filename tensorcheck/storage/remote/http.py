@@ -1,149 +1,222 @@
 """Ranges over HTTP. fsspec's own reads hide the status and the ETag, which show an ignored range or a new object."""
 
-import base64
-import http.client
 import netrc
 import re
-import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from tensorcheck.core.errors import ReadError, cause_of
+import urllib3
+from urllib3.exceptions import HTTPError, LocationValueError, MaxRetryError, ProxyError, ProxySchemeUnknown
+
+from tensorcheck.core import limits
+from tensorcheck.core.errors import Missing, ReadError, cause_of
 from tensorcheck.core.locations import Url
-from tensorcheck.storage.remote.store import CHANGED, DENIED, PAGE, RemoteStore, Transient, with_retries
+from tensorcheck.storage.remote import store
+from tensorcheck.storage.remote.store import ATTEMPTS, CHANGED, DENIED, PAGE, RemoteStore, Transient
 
 TIMEOUT = 30  # Seconds of silence.
+_LONGEST_WAIT = 60  # Seconds, whatever Retry-After asks for.
+_CONNECTIONS, _REDIRECTS = 32, 10
+_RETRIED = (408, 429, *range(500, 600))
 _NO_RANGES = "the server ignores Range requests, so the file would have to be downloaded whole. Download it first"
 _SMALL = 1 << 20  # Up to this size, a server may send the whole object instead.
-
-
-class _NotFound(ReadError):
-    pass
 
 
 class _NothingThere(ReadError):
     """The range is past the end: the object is empty, or has shrunk."""
 
 
+class _Retry(urllib3.Retry):
+    def get_retry_after(self, response: Any) -> float | None:
+        with suppress(HTTPError):
+            return min(super().get_retry_after(response) or 0, _LONGEST_WAIT)
+        return None
+
+
 @cache
-def _opener() -> urllib.request.OpenerDirector:
-    return urllib.request.build_opener()
+def _pool(proxy: str | None) -> urllib3.PoolManager:
+    if not proxy:
+        return urllib3.PoolManager(maxsize=_CONNECTIONS)
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    headers = urllib3.make_headers(proxy_basic_auth=_login_in(proxy))
+    return urllib3.ProxyManager(proxy, proxy_headers=headers, maxsize=_CONNECTIONS)
 
 
-def _login(address: str) -> str | None:
-    """From the URL, or else from ~/.netrc."""
+def _login_in(address: str) -> str | None:
     parts = urllib.parse.urlsplit(address)
-    if parts.username is not None:
-        return urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
+    return None if parts.username is None else urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
+
+
+def _netrc_login(host: str) -> str | None:
     with suppress(OSError, netrc.NetrcParseError):
-        if found := netrc.netrc().authenticators(parts.hostname or ""):
+        if found := netrc.netrc().authenticators(host):
             return f"{found[0]}:{found[2]}"
     return None
 
 
+def _send(url: Url, headers: Mapping[str, str]) -> Any:
+    """urllib3 passes the login on only to the same origin."""
+    address = re.sub(r"(?<=://)[^/]*@", "", url.address, count=1)
+    parts = urllib.parse.urlsplit(address)
+    proxy = None if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies().get(parts.scheme)
+    login = _login_in(url.address) or _netrc_login(parts.hostname or "")
+    again = ATTEMPTS - 1
+    retries = _Retry(
+        total=None, connect=again, read=again, status=again, other=again, redirect=_REDIRECTS,
+        status_forcelist=_RETRIED, backoff_factor=store.PAUSE, raise_on_status=False,
+    )  # fmt: skip
+    response: Any = _pool(proxy).request(
+        "GET",
+        urllib.parse.quote(address, "%/:=&?~#+!$,;'@()*[]"),
+        headers={**headers, **urllib3.make_headers(user_agent="tensorcheck", basic_auth=login)},
+        retries=retries,
+        timeout=TIMEOUT,
+        preload_content=False,
+    )
+    for step in response.retries.history:
+        address = urllib.parse.urljoin(address, step.redirect_location or "")
+    response.url = address
+    return response
+
+
 @contextmanager
 def get(url: Url, headers: Mapping[str, str]) -> Iterator[Any]:
-    address = urllib.parse.quote(re.sub(r"(?<=://)[^/]*@", "", url.address, count=1), "%/:=&?~#+!$,;'@()*[]")
-    request = urllib.request.Request(address, headers={**headers, "User-Agent": "tensorcheck"})
-    if login := _login(url.address):  # Not passed on to wherever a redirect leads.
-        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
+    """A body that breaks off is Transient. All else has been retried already."""
     try:
-        with _opener().open(request, timeout=TIMEOUT) as response:
-            yield response
-    except urllib.error.HTTPError as error:
-        error.close()
-        if error.code == 404:
-            raise _NotFound("not found (HTTP 404)") from None
-        if error.code == 416:
-            raise _NothingThere(CHANGED) from None
-        causes = {401: DENIED, 403: DENIED}
-        kind = Transient if error.code >= 500 or error.code in (408, 429) else ReadError
-        raise kind(f"{causes.get(error.code, 'the server failed')} (HTTP {error.code})") from None
-    except (ValueError, http.client.InvalidURL):
+        response = _send(url, headers)
+    except ProxySchemeUnknown:
+        raise ReadError("the proxy that the environment names is not an HTTP proxy") from None
+    except (ValueError, LocationValueError):
         raise ReadError("the URL is not valid") from None
-    except (OSError, http.client.HTTPException) as error:
-        reason = getattr(error, "reason", error)
-        raise Transient(cause_of(reason) if isinstance(reason, BaseException) else str(reason)) from None
+    except HTTPError as error:
+        raise ReadError(f"gave up after {ATTEMPTS} attempts: {_cause(error)}") from None
+    try:
+        if response.status >= 300:
+            raise _refusal(response.status)
+        yield response
+    except HTTPError as error:
+        raise Transient(_cause(error)) from None
+    finally:
+        response.close()  # One that was read to its end has given its connection back.
+        response.release_conn()
+
+
+def _refusal(status: int) -> ReadError:
+    if status == 404:
+        return Missing("not found (HTTP 404)")
+    if status == 416:
+        return _NothingThere(CHANGED)
+    failed = f"gave up after {ATTEMPTS} attempts: the server failed" if status in _RETRIED else "the server failed"
+    return ReadError(f"{DENIED if status in (401, 403) else failed} (HTTP {status})")
+
+
+def _cause(error: BaseException) -> str:
+    """urllib3 wraps the system's error several times."""
+    reason = error.reason if isinstance(error, MaxRetryError) and error.reason else error
+    if isinstance(reason, ProxyError):
+        return f"the proxy failed: {_cause(reason.original_error)}"
+    inner: BaseException | None = reason
+    while inner is not None and not isinstance(inner, OSError):
+        inner = inner.__cause__ or inner.__context__
+    if isinstance(inner, TimeoutError):
+        return "timed out"
+    if inner is not None and inner.strerror:
+        return cause_of(inner)
+    return "too many redirects" if "redirect" in str(reason) else "the server sent fewer bytes than were asked for"
+
+
+class _Part(NamedTuple):
+    """What a response holds of an object."""
+
+    start: int
+    data: bytes
+    size: int | None  # The object's. A server need not say.
+    version: str | None
+
+
+def _part(url: Url, wanted: str, most: int) -> _Part:
+    with get(url, {"Range": f"bytes={wanted}"}) as response:
+        version = response.headers.get("ETag") or response.headers.get("Last-Modified")
+        found = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("Content-Range", ""))
+        if response.status == 206 and found:
+            length = min(int(found[2]) + 1 - int(found[1]), most)
+            if length <= 0 or len(data := response.read(length, decode_content=False)) < length:
+                raise Transient("the server sent fewer bytes than were asked for")
+            return _Part(int(found[1]), data, None if found[3] == "*" else int(found[3]), version)
+        is_small = response.status == 200 and (response.length_remaining or 0) <= _SMALL
+        if is_small and len(data := response.read(_SMALL + 1)) <= _SMALL and not response.read(1):
+            return _Part(0, data, len(data), version)
+        if response.headers.get("Content-Type", "").startswith("text/html"):
+            raise ReadError("an HTML page, not the data. Check the address and your access")
+        raise ReadError(_NO_RANGES)
 
 
 class HttpObject(RemoteStore):
     def __init__(self, url: Url) -> None:
         super().__init__(url)
-        self.size, self.version, self._head = with_retries(self._probe)
-        self.remember(0, self._head)
-
-    def _get(self, start: int, stop: int) -> AbstractContextManager[Any]:
-        return get(self.url, {"Range": f"bytes={start}-{stop - 1}"})
-
-    @staticmethod
-    def _described(response: Any) -> tuple[int, int, tuple[str | None, ...]]:
-        """The first offset of the body, and the object's size and version."""
-        version = (response.headers["ETag"] or response.headers["Last-Modified"],)
-        if response.status == 206 and (
-            found := re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers["Content-Range"] or "")
-        ):
-            return int(found[1]), int(found[2]), version
-        if response.status == 200 and response.length is not None and response.length <= _SMALL:
-            return 0, response.length, version
-        if response.headers.get_content_type() == "text/html":
-            raise ReadError("an HTML page, not the data. Check the address and your access")
-        raise ReadError(_NO_RANGES)
+        self.size, self.version, self._head = store.with_retries(self._probe)
+        if len(self._head) == min(self.size, PAGE):
+            self.remember(0, self._head)
 
     def _probe(self) -> tuple[int, object, bytes]:
         """A ranged GET, since a signed URL allows no HEAD."""
-        with suppress(_NothingThere), self._get(0, PAGE) as response:
-            start, size, version = self._described(response)
-            head = bytearray(min(size, PAGE))
-            if start:
+        with suppress(_NothingThere):
+            first = _part(self.url, f"0-{PAGE - 1}", PAGE)
+            if first.start:
                 raise ReadError(_NO_RANGES)
-            _fill(response, memoryview(head))
-            return size, version, bytes(head)
-        return 0, (None,), b""
+            size = _part(self.url, "-1", 1).start + 1 if first.size is None else first.size
+            return size, first.version, first.data[:PAGE]
+        return 0, None, b""
 
     def request(self, offset: int, buffer: memoryview) -> None:
-        with self._get(offset, offset + len(buffer)) as response:
-            start, size, version = self._described(response)
-            if (size, version) != (self.size, self.version):
+        """A server may send less than the range, and say so."""
+        while buffer:
+            part = _part(self.url, f"{offset}-{offset + len(buffer) - 1}", len(buffer))
+            if part.size not in (None, self.size) or part.version != self.version:
                 raise ReadError(CHANGED)
-            if response.status == 200:
-                _fill(response, memoryview(bytearray(offset)))
-            elif start != offset:
+            if not part.start <= offset < part.start + len(part.data):
                 raise ReadError("the server sent another range than the one asked for")
-            _fill(response, buffer)
+            data = memoryview(part.data)[offset - part.start :][: len(buffer)]
+            buffer[: len(data)] = data
+            offset, buffer = offset + len(data), buffer[len(data) :]
 
     def check_unchanged(self) -> None:
         """Every response was held to the version, if the server gives one."""
-        if self.version == (None,) and with_retries(self._probe) != (self.size, self.version, self._head):
+        if self.version is None and store.with_retries(self._probe) != (self.size, self.version, self._head):
             raise ReadError(CHANGED)
 
 
+def download(url: Url, most: int) -> tuple[str, bytes]:
+    """Where its redirects end, and its bytes, which may be at most so many."""
+
+    def fetch() -> tuple[str, bytes]:
+        with get(url, {}) as response:
+            data = bytearray()
+            for chunk in response.stream(_SMALL):
+                data += chunk
+                limits.check("the size of the response", len(data), most)
+            return response.url, bytes(data)
+
+    return store.with_retries(fetch)
+
+
 def sizes_of(urls: Sequence[Url]) -> list[int | None]:
-    """None for an object that is not there. One byte of each is asked for, since a signed URL allows no HEAD."""
+    """None for an object that is not there, and 1 for one whose size is not told. A signed URL allows no HEAD."""
     from concurrent.futures import ThreadPoolExecutor
 
     def size_of(url: Url) -> int | None:
         try:
             with get(url, {"Range": "bytes=0-0"}) as response:
-                return int((response.headers["Content-Range"] or "").rpartition("/")[2].strip("*") or _length(response))
+                told = re.search(r"/(\d+)$", response.headers.get("Content-Range", ""))
+                return int(told[1]) if told else len(response.read(1))
         except _NothingThere:
             return 0
-        except _NotFound:
+        except Missing:
             return None
 
     with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(lambda url: with_retries(lambda: size_of(url)), urls))
-
-
-def _length(response: Any) -> int:
-    return len(response.read(1)) if response.length is None else int(response.length)
-
-
-def _fill(response: Any, buffer: memoryview) -> None:
-    while buffer:
-        if not (done := response.readinto(buffer)):
-            raise Transient("the server sent fewer bytes than were asked for")
-        buffer = buffer[done:]
+        return list(pool.map(lambda url: store.with_retries(lambda: size_of(url)), urls))

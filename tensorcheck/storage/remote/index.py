@@ -8,7 +8,6 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from tensorcheck.core import limits
 from tensorcheck.core.locations import Url
 from tensorcheck.storage.remote import http
-from tensorcheck.storage.remote.store import with_retries
 
 
 class _Links(HTMLParser):
@@ -23,13 +22,7 @@ class _Links(HTMLParser):
 
 def _names_in(folder: Url) -> list[str] | None:
     """What its page links to beneath it, if it is an index. Names are quoted, and a folder's ends in a slash."""
-
-    def fetch() -> tuple[str, bytes]:
-        with http.get(folder, {}) as response:
-            return response.url, response.read(limits.JSON_HEADER_BYTES + 1)
-
-    address, page = with_retries(fetch)
-    limits.check("the size of the index page", len(page), limits.JSON_HEADER_BYTES)
+    address, page = http.download(folder, limits.JSON_HEADER_BYTES)
     links, here = _Links(), urlsplit(address)
     links.feed(page.decode(errors="replace"))
     prefix, names = unquote(here.path, errors="surrogateescape").rstrip("/") + "/", []

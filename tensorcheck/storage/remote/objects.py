@@ -1,16 +1,18 @@
 """Buckets and hubs through fsspec, which also finds the credentials."""
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tensorcheck.core import extras
-from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.errors import Missing, ReadError, cause_of
 from tensorcheck.core.locations import Url
 from tensorcheck.core.source import Store
 from tensorcheck.storage.remote.store import CHANGED, DENIED, RemoteStore, Transient, with_retries
 
 T = TypeVar("T")
 
+_CHAINED = re.compile(r"::\w+://")
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified")
 
 
@@ -21,7 +23,7 @@ def attempt(call: Callable[[], T]) -> T:
     except ReadError:
         raise
     except FileNotFoundError:
-        raise ReadError("not found") from None
+        raise Missing("not found") from None
     except Exception as error:
         name, status = type(error).__name__, getattr(error, "status", None) or getattr(error, "code", None)
         if isinstance(error, PermissionError) or status in (401, 403) or name.startswith("Gated"):
@@ -37,7 +39,10 @@ def attempt(call: Callable[[], T]) -> T:
 def filesystem(url: Url) -> tuple[Any, str]:
     fsspec = extras.require("fsspec", "remote", "a URL")
     try:
-        return fsspec.core.url_to_fs(url.address)  # type: ignore[no-any-return]
+        if "::" not in url or _CHAINED.search(url):
+            return fsspec.core.url_to_fs(url.address)  # type: ignore[no-any-return]
+        system, _ = fsspec.core.url_to_fs(url.address.partition("::")[0])  # It would take the key for a chain.
+        return system, url.address.partition("://")[2].rstrip("/")
     except ImportError as error:
         raise extras.missing("remote", f"{url.partition(':')[0]}://", error) from None
     except ValueError as error:
@@ -52,7 +57,10 @@ def _info(url: Url) -> dict[str, Any]:
 
 def is_folder(url: Url) -> bool:
     """On the web, a folder is a URL that ends in a slash."""
-    return url.endswith(("/", ".zarr")) if url.is_web else bool(_info(url)["type"] == "directory")
+    if url.is_web:
+        return url.endswith(("/", ".zarr"))
+    info = _info(url)
+    return bool(info["type"] == "directory" or (not info["size"] and list_files(url)))  # Some tools mark a prefix so.
 
 
 def list_files(url: Url) -> dict[str, tuple[int | None, str | None]]:
@@ -64,7 +72,7 @@ def list_files(url: Url) -> dict[str, tuple[int | None, str | None]]:
     system, path = filesystem(url)
     system.invalidate_cache()
     prefix = path.rstrip("/") + "/"
-    found = with_retries(lambda: attempt(lambda: system.find(path, detail=True)))
+    found = with_retries(lambda: attempt(lambda: system.find(prefix, detail=True)))
     return {
         name[len(prefix) :]: _stamp(info)
         for name, info in found.items()
@@ -80,6 +88,16 @@ def open_object(url: Url) -> Store:
     return HttpObject(url)
 
 
+def download(url: Url, most: int) -> bytes:
+    """A whole object, in one request."""
+    if url.is_web:
+        from tensorcheck.storage.remote import http
+
+        return http.download(url, most)[1]
+    system, path = filesystem(url)
+    return with_retries(lambda: attempt(lambda: bytes(system.cat_file(path))))
+
+
 def _stamp(info: dict[str, Any]) -> tuple[int, str | None]:
     return info["size"], next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
 
@@ -91,7 +109,8 @@ class BucketObject(RemoteStore):
 
     def request(self, offset: int, buffer: memoryview) -> None:
         system, path = filesystem(self.url)
-        data = attempt(lambda: system.cat_file(path, start=offset, end=offset + len(buffer)))
+        options = {} if system.async_impl else {"cache_type": "none"}  # It would open a file, which reads ahead.
+        data = attempt(lambda: system.cat_file(path, start=offset, end=offset + len(buffer), **options))
         if len(data) > len(buffer):
             raise ReadError("the server ignores Range requests. Download the file first")
         if len(data) < len(buffer):

@@ -12,6 +12,7 @@ from tensorcheck.core.source import Store
 T = TypeVar("T")
 
 ATTEMPTS = 4
+PAUSE = 0.1  # Seconds, which grow with each attempt.
 CHANGED = "the object changed while it was read. Try again when its writer has finished"
 DENIED = "access was denied. Check your credentials"
 PAGE = 1 << 14
@@ -28,7 +29,7 @@ def with_retries(request: Callable[[], T]) -> T:
             return request()
         except Transient as error:
             cause = cause_of(error)
-        time.sleep(0.1 * 3**attempt if attempt < ATTEMPTS - 1 else 0)
+        time.sleep(PAUSE * 3**attempt if attempt < ATTEMPTS - 1 else 0)
     raise ReadError(f"gave up after {ATTEMPTS} attempts: {cause}")
 
 

@@ -1,0 +1,199 @@
+"""Finds the tensors of an ONNX model: initializers, and the attributes of nodes, in subgraphs and functions too."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from tensorcheck.core import locations
+from tensorcheck.core.boxes import Shape
+from tensorcheck.core.dtypes import DTYPES, FLOAT32, DType
+from tensorcheck.core.errors import ReadError
+from tensorcheck.core.source import Source
+from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.formats.common.graphs import Graph, Ops, Users
+from tensorcheck.formats.common.members import referenced_path
+from tensorcheck.formats.common.protobuf import Message
+from tensorcheck.formats.common.strided import Packed, checked_shape, filling
+from tensorcheck.storage.stores import Bytes, Region, open_store, truncated
+
+_TYPES = {
+    1: "float32",
+    11: "float64",
+    10: "float16",
+    16: "bfloat16",
+    14: "complex64",
+    15: "complex128",
+    9: "bool",
+    3: "int8",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    22: "int4",
+    26: "int2",
+    2: "uint8",
+    4: "uint16",
+    12: "uint32",
+    13: "uint64",
+    21: "uint4",
+    25: "uint2",
+    17: "float8_e4m3fn",
+    18: "float8_e4m3fnuz",
+    19: "float8_e5m2",
+    20: "float8_e5m2fnuz",
+    23: "float4_e2m1fn",
+    24: "float8_e8m0fnu",
+}
+_TEXT = 8
+_INT64 = np.dtype("<i8")
+
+
+# The numbers of the fields, from onnx.proto.
+class _Model:
+    GRAPH, TRAINING, FUNCTIONS = 7, 20, 25
+    INITIALIZATION, ALGORITHM = 1, 2  # Of the training.
+    FUNCTION_NAME, FUNCTION_NODES, FUNCTION_DEFAULTS = 1, 7, 11
+
+
+class _Graph:
+    NODES, INITIALIZERS, SPARSE_INITIALIZERS = 1, 5, 15
+
+
+class _Node:
+    INPUTS, OUTPUTS, NAME, OP, ATTRIBUTES = 1, 2, 3, 4, 5
+
+
+class _Attribute:
+    NAME, FLOAT, INTEGER, FLOATS, INTEGERS = 1, 2, 3, 7, 8
+    TENSORS, GRAPHS, SPARSE = (5, 10), (6, 11), (22, 23)  # One, or a list.
+
+
+class _Tensor:
+    SHAPE, TYPE, SEGMENT, NAME, RAW, EXTERNAL, LOCATION = 1, 2, 3, 8, 9, 13, 14
+    FLOATS, DOUBLES, INT32S, INT64S, UINT64S = 4, 10, 5, 7, 11
+    VALUES, INDICES = 1, 2  # Of a sparse one.
+    KEY, VALUE = 1, 2  # Of an entry of EXTERNAL.
+
+
+def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
+    model, reader = Message.of(region), _Reader(file, options)
+    if _Model.GRAPH not in model:
+        raise ReadError("truncated or corrupt: the model has no graph")
+    for graph in model.messages(_Model.GRAPH):
+        reader.graph(graph, "")
+    for training in model.messages(_Model.TRAINING):
+        reader.graph(training.message(_Model.INITIALIZATION), "initialization/")
+        reader.graph(training.message(_Model.ALGORITHM), "algorithm/")
+    for function in model.messages(_Model.FUNCTIONS):
+        prefix = f"{function.text(_Model.FUNCTION_NAME)}/"
+        reader.nodes(function, _Model.FUNCTION_NODES, prefix)
+        for default in function.messages(_Model.FUNCTION_DEFAULTS):
+            reader.attribute(default, prefix + default.text(_Attribute.NAME), list, is_value=False)
+
+
+class _Reader:
+    def __init__(self, file: TensorFile, options: ReadOptions) -> None:
+        self.file, self.options, self.found = file, options, Graph(file)
+        self._parts: dict[str, Region] = {}
+
+    def graph(self, graph: Message, prefix: str) -> None:
+        users = Users(graph, _Graph.NODES, _Node.INPUTS, _Node.OP)
+        for tensor in graph.messages(_Graph.INITIALIZERS):
+            name = tensor.text(_Tensor.NAME)
+            self.tensor(tensor, prefix + name, partial(users.of, name))
+        for sparse in graph.messages(_Graph.SPARSE_INITIALIZERS):
+            self.sparse(sparse, prefix + sparse.message(_Tensor.VALUES).text(_Tensor.NAME))
+        self.nodes(graph, _Graph.NODES, prefix)
+
+    def nodes(self, owner: Message, field: int, prefix: str) -> None:
+        users = Users(owner, field, _Node.INPUTS, _Node.OP)
+        for node in owner.messages(field):
+            op, output = node.text(_Node.OP), next(node.texts(_Node.OUTPUTS), "")
+            for attribute in node.messages(_Node.ATTRIBUTES):
+                if op == "Constant":
+                    self.attribute(attribute, prefix + output, partial(users.of, output), is_value=True)
+                else:
+                    name = f"{prefix}{node.text(_Node.NAME) or output or op}.{attribute.text(_Attribute.NAME)}"
+                    self.attribute(attribute, name, partial(list, [op]), is_value=False)
+
+    def attribute(self, attribute: Message, name: str, users: Ops, *, is_value: bool) -> None:
+        """Unless it is a Constant's value, integers and ordinary floats are only settings of the op."""
+        for tensor in _each(attribute, _Attribute.TENSORS):
+            self.tensor(tensor, name, users)
+        for sparse in _each(attribute, _Attribute.SPARSE):
+            self.sparse(sparse, name)
+        for graph in _each(attribute, _Attribute.GRAPHS):
+            self.graph(graph, f"{name}/")
+        if _Attribute.FLOATS in attribute:
+            floats = attribute.fixed(_Attribute.FLOATS)
+            self._add(name, FLOAT32, filling(floats, (floats.size // 4,), FLOAT32), users)
+        if _Attribute.FLOAT in attribute:
+            source = filling(single := attribute.fixed(_Attribute.FLOAT), (), FLOAT32)
+            if is_value or not np.isfinite(np.frombuffer(single.read(0, 4), "<f4")):
+                self._add(name, FLOAT32, source, users)
+        for field in (_Attribute.INTEGER, _Attribute.INTEGERS):
+            if is_value and field in attribute:
+                values = attribute.integers(field, _INT64)
+                shape, dtype = values.shape if field == _Attribute.INTEGERS else (), DTYPES["int64"]
+                self._add(name, dtype, filling(Region.of(Bytes(values.tobytes())), shape, dtype), users)
+
+    def sparse(self, sparse: Message, name: str) -> None:
+        if values := self.tensor(sparse.message(_Tensor.VALUES), name, list):
+            values.encoding = "sparse"
+        if indices := self.tensor(sparse.message(_Tensor.INDICES), f"{name}.indices", list):
+            indices.role = "index"
+
+    def tensor(self, stored: Message, name: str, users: Ops) -> Tensor | None:
+        if (code := stored.integer(_Tensor.TYPE)) == _TEXT:
+            self.file.skip(name, "text")
+            return None
+        try:
+            if code not in _TYPES:
+                raise ReadError(f"the dtype number {code} is not supported")
+            dtype, shape = DTYPES[_TYPES[code]], checked_shape(stored.integers(_Tensor.SHAPE, _INT64).tolist())
+            source = _source(self._bytes_of(stored, dtype, shape), dtype, shape)
+        except ReadError as error:  # One damaged tensor must not hide the others.
+            self.file.fail(name, str(error))
+            return None
+        return self._add(name, dtype, source, users)
+
+    def _add(self, name: str, dtype: DType, source: Source, users: Ops) -> Tensor:
+        return self.found.add(name, dtype, source, users)
+
+    def _bytes_of(self, stored: Message, dtype: DType, shape: Shape) -> Region:
+        if _Tensor.SEGMENT in stored:
+            raise ReadError("it is stored in segments, which are not read")
+        if stored.integer(_Tensor.LOCATION):
+            return self._external(stored, dtype.bytes_for(math.prod(shape)))
+        if _Tensor.RAW in stored:
+            return stored.region(_Tensor.RAW)
+        if dtype.inexact and not dtype.narrow:
+            return stored.fixed(_Tensor.FLOATS if dtype.part is FLOAT32 else _Tensor.DOUBLES)
+        fields = {"int64": _Tensor.INT64S, "uint32": _Tensor.UINT64S, "uint64": _Tensor.UINT64S}
+        patterns = stored.integers(fields.get(dtype.name, _Tensor.INT32S), np.dtype(f"<u{dtype.storage.itemsize}"))
+        return Region.of(Bytes(patterns.tobytes()))
+
+    def _external(self, stored: Message, needed: int) -> Region:
+        entries = {each.text(_Tensor.KEY): each.text(_Tensor.VALUE) for each in stored.messages(_Tensor.EXTERNAL)}
+        name, numbers = entries.get("location"), [entries.get("offset") or "0", entries.get("length") or str(needed)]
+        if not name or not all(number.isascii() and number.isdecimal() and len(number) < 20 for number in numbers):
+            raise ReadError("corrupt: the place of its external data is not valid")
+        if name not in self._parts:
+            path = referenced_path(locations.parent(self.file.path), name, self.file.path, self.options)
+            self.file.parts.append(store := open_store(path))
+            self._parts[name] = Region.of(store)
+        offset, length = map(int, numbers)
+        if offset + length > self._parts[name].size:
+            raise truncated(name, offset + length, self._parts[name].size)
+        return self._parts[name].part(offset, length)
+
+
+def _each(attribute: Message, fields: tuple[int, int]) -> list[Message]:
+    return [message for field in fields for message in attribute.messages(field)]
+
+
+def _source(values: Region, dtype: DType, shape: Shape) -> Source:
+    if dtype.bits >= 8:
+        return filling(values, shape, dtype)
+    filling(values, (dtype.bytes_for(math.prod(shape)),), DTYPES["uint8"])  # Only for its check.
+    return Packed(values.store, values.start, shape, dtype.bits)

@@ -1,0 +1,159 @@
+"""Reads an Orbax checkpoint through tensorstore, and holds it to its own list of arrays."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorcheck.core import boxes, extras, limits, locations
+from tensorcheck.core.boxes import Box, Shape
+from tensorcheck.core.dtypes import DTYPES, Array
+from tensorcheck.core.errors import ReadError, UnknownFormat
+from tensorcheck.core.locations import Url, without_secrets
+from tensorcheck.core.source import Fetcher, Source
+from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.formats.common.headers import parse_json
+from tensorcheck.formats.common.members import account_for
+from tensorcheck.formats.common.roles import role_of
+from tensorcheck.formats.common.strided import checked_shape
+from tensorcheck.formats.flax import FORMAT as FLAX
+from tensorcheck.formats.orbax import MANIFEST, METADATA
+from tensorcheck.storage.folders import Tree
+from tensorcheck.storage.stores import Region, glance_at, kept_open, open_store
+
+_DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
+_DATABASE = re.compile(r"(ocdbt\.process_\w+/)?(d/\w+|manifest\.\w+)$")
+_UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+class _Place(NamedTuple):
+    folder: str
+    is_database: bool
+    name: str = ""
+    driver: str = ""
+    has_every_chunk: bool = False  # Older releases leave out those that are all zero.
+
+
+class _Promised(NamedTuple):
+    arrays: list[str]
+    texts: list[str]
+    has_every_chunk: bool
+
+
+def read_folder(file: TensorFile, options: ReadOptions) -> None:
+    extras.require("tensorstore", "orbax", "Orbax", UnknownFormat)
+    if isinstance(file.path, Url) and not file.path.startswith(("gs://", "http")):
+        raise UnknownFormat("Orbax is read from a disk, gs:// or the web. Download it first")
+    if _UNFINISHED in (folder := file.path if isinstance(file.path, Url) else os.path.abspath(file.path)):
+        raise ReadError("its save did not finish, as the name of its folder shows")
+    file.parts.append(tree := Tree(file.path))
+    root, promised = _Place(folder, MANIFEST in tree.files), _promised(file, METADATA in tree.files)
+    with _worded():
+        keys = [key.decode() for key in _store(root).list().result()] if root.is_database else tree.files
+    drivers = {name: _DRIVERS[last] for name, last in map(os.path.split, keys) if last in _DRIVERS}
+    limits.check("the number of tensors", len(drivers), limits.TENSORS)
+    for name in sorted(drivers):
+        try:
+            _add(file, root._replace(name=name, driver=drivers[name], has_every_chunk=promised.has_every_chunk))
+        except ReadError as error:  # One damaged array must not hide the others.
+            file.fail(name, str(error))
+    for name in promised.texts:
+        file.skip(name, "text")
+    _account_for_the_rest(file, options, [key for key in tree.files if key.partition("/")[0] not in drivers])
+    known = {*drivers, *(tensor.name for tensor in file.tensors)}
+    for name in promised.arrays:
+        if name not in known:
+            file.fail(name, f"{METADATA} lists it, but it is gone. Finish the download or the copy")
+
+
+def _promised(file: TensorFile, has_metadata: bool) -> _Promised:
+    if not has_metadata:
+        return _Promised([], [], False)
+    store = open_store(locations.join(file.path, METADATA))
+    limits.check(f"the size of {METADATA}", store.size, limits.JSON_HEADER_BYTES)
+    metadata = parse_json(store.read(0, store.size), METADATA)
+    promised = _Promised([], [], metadata.get("store_array_data_equal_to_fill_value") is True)
+    try:
+        for leaf in metadata["tree_metadata"].values():
+            name, value = ".".join(str(each["key"]) for each in leaf["key_metadata"]), leaf["value_metadata"]
+            if not value.get("skip_deserialize"):
+                (promised.texts if value["value_type"] == "string" else promised.arrays).append(name)
+    except (LookupError, TypeError, AttributeError):
+        raise ReadError(f"corrupt: {METADATA} does not describe a tree of arrays") from None
+    return promised
+
+
+def _account_for_the_rest(file: TensorFile, options: ReadOptions, keys: list[str]) -> None:
+    """Older releases keep small values in a msgpack file."""
+    arrays = tuple(f"{tensor.name}/" for tensor in file.tensors if "/" in tensor.name)
+    for key in keys:
+        if not (_DATABASE.match(key) or key.startswith(arrays)):
+            region = Region.of(glance_at(locations.join(file.path, key)))
+            if key == "checkpoint":
+                FLAX.module("reader").read(file, region, options)
+            else:
+                account_for(file, key, region)
+
+
+def _add(file: TensorFile, place: _Place) -> None:
+    array = _open(place)
+    if (dtype := DTYPES.get(array.dtype.name)) is None:
+        raise ReadError(f"the dtype {array.dtype.name} is not supported")
+    shape, chunk = checked_shape(array.shape), tuple(array.chunk_layout.read_chunk.shape or ())
+    limits.check("the size of a chunk", dtype.bytes_for(math.prod(chunk)), 2 * limits.CHUNK_BYTES)
+    name = place.name or file.stem
+    file.tensors.append(Tensor(name, dtype, _Array(place, shape, chunk, dtype.storage), role_of(name, shape)))
+
+
+@contextmanager
+def _worded() -> Iterator[None]:
+    """tensorstore adds its whole state to an error."""
+    try:
+        yield
+    except ValueError as error:
+        cause = without_secrets(str(error).partition(" [")[0])
+        if "NOT_FOUND" in cause:
+            raise ReadError(f"a part is missing. Finish the download or the copy ({cause})") from None
+        raise ReadError(f"tensorstore cannot read it ({cause})") from None
+
+
+@kept_open
+def _store(root: _Place) -> Any:
+    import tensorstore
+
+    folder = root.folder
+    base = folder.child("").address if isinstance(folder, Url) else {"driver": "file", "path": f"{folder}/"}
+    spec = {"driver": "ocdbt", "base": base} if root.is_database else base
+    context = tensorstore.Context({"cache_pool": {"total_bytes_limit": 16 << 20}})  # For the database's index.
+    return tensorstore.KvStore.open(spec, context=context).result()
+
+
+@kept_open
+def _open(place: _Place) -> Any:
+    import tensorstore
+
+    spec = {"driver": place.driver, "fill_missing_data_reads": not place.has_every_chunk}
+    with _worded():
+        store = _store(_Place(place.folder, place.is_database)) / f"{place.name}/".lstrip("/")
+        return tensorstore.open(spec, kvstore=store, open=True, read=True).result()
+
+
+class _Array(Source):
+    def __init__(self, place: _Place, shape: Shape, chunk: Shape, raw: np.dtype[Any]) -> None:
+        self.place, self.shape, self.chunk, self.raw = place, shape, chunk, raw
+
+    @property
+    def tile(self) -> Shape:
+        return boxes.tile_of(self.shape, self.raw.itemsize, self.chunk)
+
+    @property
+    def grain(self) -> Shape:
+        return self.chunk
+
+    def read(self, box: Box, fetcher: Fetcher) -> Array:
+        with _worded():
+            return np.asarray(_open(self.place)[box].read().result()).view(self.raw)

@@ -1,0 +1,96 @@
+import os
+
+import numpy as np
+import onnx
+import pytest
+from huggingface_hub import hf_hub_download
+from onnx import TensorProto, helper, numpy_helper
+
+VALUES = np.array([[1, 0, 1, 1, 0]] * 3) * [[1], [1], [0]]
+TYPES = [code for name, code in TensorProto.DataType.items() if code and name != "STRING" and "FLOAT6" not in name]
+
+
+def save(nodes=(), initializers=(), *, path="m.onnx", sparse=(), functions=(), **options):
+    graph = helper.make_graph(list(nodes), "g", [], [], list(initializers), sparse_initializer=list(sparse))
+    onnx.save(helper.make_model(graph, functions=list(functions)), path, **options)
+
+
+def constant(name, values):
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.asarray(values, "f4")))
+
+
+def assert_equal(cli, path, tensors):
+    wanted = {tensor.name: numpy_helper.to_array(tensor) for tensor in tensors}
+    np.savez("wanted.npz", **{name: each.astype("c16") for name, each in wanted.items()})
+    outcome = cli("diff", path, "wanted.npz", "--common", "--atol", 0)
+    assert (outcome.code, len(outcome.report["tensors"])) == (0, len(wanted))
+
+
+@pytest.mark.parametrize("code", TYPES, ids=TensorProto.DataType.Name)
+def test_every_type_raw_and_in_its_typed_field(cli, code):
+    dtype = helper.tensor_dtype_to_np_dtype(code)
+    values = (VALUES + (code == TensorProto.FLOAT8E8M0)) * (1 if dtype.name[0] in "ub" or "e8m0" in dtype.name else -1)
+    tensors = [
+        numpy_helper.from_array(values.astype(dtype), "raw"),
+        helper.make_tensor("typed", code, values.shape, values.astype(dtype).ravel()),
+    ]
+    save(initializers=tensors)
+    assert_equal(cli, "m.onnx", tensors)
+
+
+def test_a_long_typed_field(cli):
+    values = np.random.default_rng(0).integers(-(2**62), 2**62, 100_000) >> np.arange(100_000) % 62
+    save(initializers=[helper.make_tensor("w", TensorProto.INT64, values.shape, values)])
+    np.savez("w.npz", w=values)
+    assert cli("diff", "m.onnx", "w.npz").code == 0
+
+
+def test_every_place_that_holds_numbers(cli):
+    bad = [1, np.nan]
+    body = helper.make_graph([constant("c", bad)], "g", [], [], [numpy_helper.from_array(np.float32(bad), "w")])
+    values, indices = numpy_helper.from_array(np.float32(bad), "s"), numpy_helper.from_array(np.array([0, 5]))
+    nodes = [
+        constant("top", bad),
+        helper.make_node("Constant", [], ["listed"], value_floats=bad),
+        helper.make_node("Loop", [], ["y"], name="loop", body=body),
+        helper.make_node("LinearRegressor", [], ["z"], name="fit", coefficients=bad),
+        helper.make_node("LeakyRelu", [], ["r"], name="relu", alpha=np.nan),
+    ]
+    function = helper.make_function("own", "f", [], [], [constant("c", bad)], [])
+    save(nodes, sparse=[helper.make_sparse_tensor(values, indices, [9])], functions=[function])
+    found = {name for name, tensor in cli("scan", "m.onnx").tensors.items() if tensor["nan"]}
+    assert found == {"top", "listed", "loop.body/c", "loop.body/w", "fit.coefficients", "relu.alpha", "s", "f/c"}
+
+
+@pytest.mark.parametrize(("op", "value", "code"), [("Where", -np.inf, 0), ("Mul", -np.inf, 1), ("Where", np.nan, 1)])
+def test_only_an_infinite_mask_is_excused(cli, op, value, code):
+    save([constant("c", value), helper.make_node(op, ["x", "c"], ["y"])], [numpy_helper.from_array(VALUES, "w")])
+    assert cli("scan", "m.onnx", "--strict").code == code
+
+
+def test_external_data_stays_within_the_folder(cli, web):
+    os.mkdir("m")
+    tensor = numpy_helper.from_array(VALUES.astype("f4"), "w")
+    save(initializers=[tensor], path="m/m.onnx", save_as_external_data=True, size_threshold=0, location="w.bin")
+    for path in ("m", "m/m.onnx", f"{web.url}/m/m.onnx"):
+        outcome = cli("scan", path, "--strict")
+        assert (outcome.code, outcome.totals["elements"]) == (0, 15)
+    os.rename("m/w.bin", "w.bin")
+    assert "missing" in cli("scan", "m").said
+    os.symlink("../w.bin", "m/w.bin")
+    assert "outside the file's folder" in cli("scan", "m/m.onnx").said
+    os.truncate("w.bin", 8)
+    assert "truncated" in cli("scan", "m/m.onnx", "--follow-external").said
+
+
+@pytest.mark.parametrize("name", ["model", "model_quantized"])
+def test_a_public_model(cli, name):
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
+    assert cli("scan", path, "--strict").code == 0
+    graph, found = onnx.load(path).graph, cli("scan", path).tensors
+    wanted = {tensor.name: tensor for tensor in graph.initializer}
+    wanted |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    for key, tensor in wanted.items():
+        values = numpy_helper.to_array(tensor)
+        assert (found[key]["dtype"], found[key]["shape"]) == (values.dtype.name, list(values.shape))
+        assert found[key]["l2"] == pytest.approx(np.linalg.norm(values.astype("f8").ravel()), rel=1e-9)
