@@ -16,7 +16,8 @@ from tensorcheck.core import words
 from tensorcheck.core.errors import TensorcheckError, cause_of
 from tensorcheck.core.locations import without_secrets
 
-COMMANDS = ("scan", "clip", "cast", "run", "eval", "gradcheck", "diff", "timeline", "trace")
+COMMANDS = ("scan", "trace", "timeline", "diff", "cast", "clip", "run", "gradcheck", "eval")
+_MEANT_AS_SCAN = ("check", "inspect", "info", "stats", "show", "verify", "validate", "test", "lint", "analyze")
 _RUN_USERS_CODE = ("gradcheck",)
 COULD_NOT_CHECK, INTERRUPTED = 2, 130
 
@@ -32,9 +33,11 @@ class _Commands(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in COMMANDS and not ctx.resilient_parsing:
-            hint = (
-                f". Did you mean 'scan {args[0]}'?" if os.path.exists(args[0]) else words.suggestion(args[0], COMMANDS)
-            )
+            hint = words.suggestion(args[0], COMMANDS)
+            if args[0] in _MEANT_AS_SCAN:
+                hint = ". Did you mean 'scan'?"
+            elif os.path.exists(args[0]):
+                hint = f". Did you mean 'scan {args[0]}'?"
             ctx.fail(f"no such command '{args[0]}'{hint}")
         return super().resolve_command(ctx, args)
 
@@ -74,9 +77,8 @@ def main(arguments: Sequence[str]) -> int:
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
     except click.ClickException as error:
-        context = getattr(error, "ctx", None)
         _complain(error.format_message())
-        click.echo(f"See '{context.command_path if context else 'tensorcheck'} --help'.", err=True)
+        click.echo(_way_forward(arguments), err=True)
     except SystemExit as stop:  # Shell completion ends so, and so does click on a closed pipe.
         return COULD_NOT_CHECK if stop.code else 0
     except Exception as error:
@@ -87,6 +89,16 @@ def main(arguments: Sequence[str]) -> int:
         known = isinstance(error, TensorcheckError | OSError)
         _complain(cause_of(error) if known else f"internal error, which --debug explains: {cause_of(error)}")
     return COULD_NOT_CHECK
+
+
+def _way_forward(arguments: Sequence[str]) -> str:
+    """After wrong usage: of the command's examples, the one that has most of the flags that were given."""
+    if not arguments or arguments[0] not in COMMANDS:
+        return "See 'tensorcheck --help'."
+    described = import_module(f"{__package__}.{arguments[0]}").command.help
+    examples = [line.strip() for line in described.splitlines() if line.strip().startswith("tensorcheck ")]
+    nearest = max(examples, key=lambda example: len(set(example.split()) & set(arguments)))
+    return f"For example: {nearest}\nSee 'tensorcheck {arguments[0]} --help'."
 
 
 def _complain(message: str) -> None:

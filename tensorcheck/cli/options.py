@@ -108,7 +108,7 @@ selection = setting(
     click.option("--exclude", metavar="GLOB", multiple=True, help="Not tensors whose names match."),
     click.option("--exclude-file", metavar="GLOB", multiple=True, help="Not files or folders that match."),
     assume_dtype,
-    click.option("--follow-external", is_flag=True, help="Follow HDF5 references out of the file's folder."),
+    click.option("--follow-external", is_flag=True, help="Follow references out of the file's folder."),
 )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from tensorcheck.cli.help import group_flags
 from tensorcheck.cli.hints import with_hints
 from tensorcheck.cli.main import INTERRUPTED
 from tensorcheck.cli.options import Parsed
@@ -28,7 +29,13 @@ def _destination(text: str) -> tuple[str, str]:
 
 
 _FLAGS = [
-    click.Option(["--format", "output"], type=click.Choice(OUTPUTS), default="text", help="What to print."),
+    click.Option(
+        ["--format", "output"],
+        type=click.Choice(OUTPUTS),
+        default="text",
+        metavar="FORMAT",
+        help=f"One of {', '.join(OUTPUTS)}.",
+    ),
     click.Option(
         ["--report", "further"],
         type=Parsed("FORMAT:PATH", _destination),
@@ -65,6 +72,7 @@ def reporting(command: click.Command) -> click.Command:
 
     command.callback = run
     command.params += _FLAGS
+    group_flags(command)
     return command
 
 

@@ -28,7 +28,7 @@ def _sync(path: str) -> None:
     try:
         os.fsync(descriptor)
         if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's cache.
-            with suppress(OSError):  # A network's file system may not offer it.
+            with contextlib.suppress(OSError):  # A network's file system may not offer it.
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)

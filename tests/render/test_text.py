@@ -5,6 +5,7 @@ import pytest
 from rich.console import Console
 
 import tensorcheck
+from tensorcheck.cli.main import COMMANDS
 from tensorcheck.render import render
 from tensorcheck.render.page import ViewOptions
 from tensorcheck.render.terminal import draw
@@ -56,3 +57,33 @@ def test_a_cast_that_wipes_out_a_tensor_does_not_fit(text, targets):
     np.save("w.npy", np.float32([0.01, 0.02, 0.03, 2]))
     shown = text("cast", "w.npy", "--to", targets).out
     assert (" fits" in shown, "mostly zero" in shown) == (False, True)
+
+
+def test_a_norm_of_no_values_is_not_shown_as_zero(text):
+    np.save("a.npy", [np.nan, np.nan])
+    out = text("scan", "a.npy").out
+    assert "Global norm: not finite" in out and out.split()[-1] == "-"
+
+
+def test_values_that_differ_look_different(text):
+    np.save("a.npy", [100000.1471])
+    np.save("b.npy", [100000.1472])
+    assert "100000.1471 in A, 100000.1472 in B" in text("diff", "a.npy", "b.npy").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["clip", "--global-norm"], "For example: tensorcheck clip grads.npz --global-norm 1"),
+        (["clip", "--value", "x.npy"], "--value -8 8"),
+        (["check", "."], "Did you mean 'scan'?"),
+    ],
+)
+def test_wrong_usage_shows_a_way_forward(text, arguments, said):
+    assert said in text(*arguments).err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_begins_with_a_commands_own_flags(text, command):
+    own, _, shared = text(command, "--help").out.partition("Options:")[2].partition("\n\n")
+    assert "--" in own and "--format" in shared and "--threads" not in own

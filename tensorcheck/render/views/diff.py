@@ -91,5 +91,6 @@ def _cosine(entry: DiffEntry) -> str:
 def _worst(worst: WorstValue | None) -> str:
     if worst is None:
         return "0"
-    values = f"{tensors.value_text(worst.a, 9)} in A, {tensors.value_text(worst.b, 9)} in B"
+    digits = next((n for n in range(9, 18) if tensors.value_text(worst.a, n) != tensors.value_text(worst.b, n)), 9)
+    values = f"{tensors.value_text(worst.a, digits)} in A, {tensors.value_text(worst.b, digits)} in B"
     return f"{words.number(worst.error, 3)} at {words.index(worst.index_)}: {values}"

@@ -35,12 +35,19 @@ def checked(totals: Totals, files: Sequence[FileEntry]) -> Line:
     return dim(f"Checked {words.count(totals.tensors, 'tensor')}, {values}, in {place}")
 
 
+def _global_norm(totals: Totals) -> str:
+    if not totals.nonfinite:
+        return f"Global norm: {words.number(totals.global_norm, 6)}"
+    if not totals.global_norm:
+        return "Global norm: not finite"
+    return f"Global norm of the finite values: {words.number(totals.global_norm, 6)}"
+
+
 def coverage(report: Report[Scan]) -> Page:
     config, totals, files, _ = report.body
     page: Page = []
     if totals.tensors:
-        title = "Global norm of the finite values" if totals.nonfinite else "Global norm"
-        page = [checked(totals, files), dim(f"{title}: {words.number(totals.global_norm, 6)}")]
+        page = [checked(totals, files), dim(_global_norm(totals))]
     return [*page, dim(f"Policy: {config}")] if config else page
 
 

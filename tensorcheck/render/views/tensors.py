@@ -29,7 +29,7 @@ SORT_KEYS: dict[str, Callable[[TensorEntry], Any]] = {
 }
 
 _ROLES = ("data", "optimizer", "encoding", "coordinate", "constant", "index", "counter")
-_STATISTICS = {"min": 4, "max": 4, "mean": 5, "std": 5, "absmax": 0, "l2": 0}  # With how spare each is.
+_STATISTICS = {"min": 0, "max": 0, "mean": 4, "std": 4, "absmax": 5, "l2": 2}  # With how spare each is.
 
 
 def _sort_key(count: int, options: ViewOptions) -> str:
@@ -67,6 +67,11 @@ def count_cell(count: int, style: str = "bold red") -> Span:
     return Span(f"{count:,}", style if count else "dim")
 
 
+def _statistic(entry: TensorEntry, field: str) -> str:
+    """The norm of no values is 0, which would read as a measurement."""
+    return words.number(None if entry.absmax is None else getattr(entry, field))
+
+
 def table(rows: Sequence[Listed], files: Sequence[FileEntry], options: ViewOptions) -> Page:
     if not rows:
         return []
@@ -87,9 +92,9 @@ def table(rows: Sequence[Listed], files: Sequence[FileEntry], options: ViewOptio
             columns[Column(field)] = [count_cell(count, "") for count in counts]
     for field, spare in _STATISTICS.items():
         column = Column(field, spare=0 if field == options.sort else spare)
-        columns[column] = [Span(words.number(getattr(entry, field))) for entry in shown]
+        columns[column] = [Span(_statistic(entry, field)) for entry in shown]
     everything = range(sum(len(file.tensors) for file in files))
-    hint = f"; these are first by {_sort_key(len(everything), options)}, which --sort changes"
+    hint = f"; these lead by --sort {_sort_key(len(everything), options)}"
     return [Table(list(columns), list(zip(*columns.values(), strict=True))), *more(everything, "tensor", options, hint)]
 
 

@@ -74,7 +74,7 @@ def details(report: Report[Timeline], options: ViewOptions) -> Page:
             names[c.path.rstrip("/")],
             Span(c.status, _STYLES.get(c.status, "bold red")),
             *map(tensors.count_cell, (c.nonfinite_tensors, c.nan, c.inf)),
-            words.number(c.global_norm),
+            words.number(None if c.status == "nonfinite" else c.global_norm),
             *(words.number(getattr(c, name)) for name in recorded),
         )
         for c in first(everything[start:], options)
