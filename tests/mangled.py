@@ -37,7 +37,7 @@ def _exported(file):
     config = {"config": {"w": {"path_name": "w", "use_pickle": False, "tensor_meta": described}}}
     members = {"archive_format": "pt2", "data/weights/model_weights_config.json": json.dumps(config)}
     with zipfile.ZipFile(file, "w") as archive:
-        for name, content in (members | {"data/weights/w": bytes(16)}).items():
+        for name, content in (members | {"data/weights/w": bytes(16), "models/model.json": "{}"}).items():
             archive.writestr(zipfile.ZipInfo(f"a/{name}"), content)
 
 

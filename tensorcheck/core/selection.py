@@ -60,7 +60,7 @@ class Selection(NamedTuple):
         for tensor in file.tensors:
             groups.setdefault(tensor.tie or tensor, []).append(tensor)
         for names in groups.values():
-            opted_in = len(groups) == 1
+            opted_in = len(groups) == 1 and names[0].role != "constant"
             if self.include or self.exclude:
                 names = [tensor for tensor in names if self.takes(tensor)]
                 opted_in = opted_in or any(tensor.name in self.include for tensor in names)

@@ -75,6 +75,7 @@ class Tensor:
     default_fill: Any = None  # The stored value that is missing although the file does not say so.
     row_lengths: int | None = None  # A digest of them, where they vary.
     aliases: tuple[str, ...] = ()  # Further names by which a glob finds it.
+    key: str | None = None  # By which its framework restores it, if that is not its name.
     shape: Shape = field(init=False)
     size: int = field(init=False)
     nbytes: int = field(init=False)

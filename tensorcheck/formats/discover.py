@@ -180,6 +180,11 @@ class Search:
             else:
                 self.add_file(located)
         self._check_numbering([each.path for each in tensors], paths)
+        for path in paths if not isinstance(root, Url) else ():
+            for absent in shards.promised_by(path):
+                if not os.path.exists(absent) and not self._leaves_out(Located(absent, absent)):
+                    why = f"it is gone, though {os.path.basename(path)} stands for it"
+                    self.found.items.append(Item(Fate.NOT_READ, absent, None, why))
         if self._met == met_before and not listing.unlisted:
             self.found.items.append(failed(root, None, "nothing to check: the folder holds no tensor files"))
 
@@ -253,7 +258,7 @@ def _look_into(located: Located) -> Item | None:
         if file_format(sample):
             return None
     except ReadError:  # An archive with no directory. Its first member says whether it was one of ours.
-        if re.search(rb"data\.pkl|\.npy|keras_version", sample.head):
+        if re.search(rb"data\.pkl|\.npy|keras_version|zarr\.json|\.z(array|group|attrs)", sample.head):
             return None
     why = contents.suspicion(path, Region.of(sample.store), sample.head)
     return Item(Fate.NOT_READ, path, None, why) if why else Item(Fate.NO_NUMBERS, path, None)

@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 from tensorcheck.core import limits
 from tensorcheck.core.errors import ReadError
 from tensorcheck.formats.common.headers import parse_json
-from tensorcheck.storage.stores import open_store
+from tensorcheck.storage.stores import glance_at, open_store
 
 INDEX_SUFFIXES = tuple(f"{extension}.index.json" for extension in (".safetensors", ".bin", ".pt", ".pth"))
 UNFINISHED = "Finish the download or the copy"
@@ -58,3 +59,19 @@ def gaps_in_numbering(shards: Collection[str], known: Collection[str]) -> Iterat
         first = 0 if f"{stem}00000{tail}" in known and f"{stem}{total:05}{tail}" not in known else 1
         names = (f"{stem}{number:05}{tail}" for number in range(first, first + total))
         yield [name for name in names if name not in known]
+
+
+def promised_by(path: str) -> list[str]:
+    """What should lie beside one of the small files in which TensorFlow and Orbax keep track of a save."""
+    folder, name = os.path.split(path)
+    names: list[str] = []
+    if name == "fingerprint.pb":
+        names = ["saved_model.pbtxt" if os.path.exists(os.path.join(folder, "saved_model.pbtxt")) else "saved_model.pb"]
+    elif name in ("checkpoint", "_CHECKPOINT_METADATA"):
+        with suppress(OSError, ReadError):
+            text = glance_at(path).read(0, limits.NAME_BYTES)
+            if latest := re.match(rb'model_checkpoint_path: "([ -\[\]-~]+)"', text):
+                names = [f"{os.path.basename(latest[1].decode())}.index"]
+            elif name != "checkpoint" and isinstance(items := parse_json(text, name).get("item_handlers"), dict):
+                names = [item for item in items if "\0" not in item]
+    return [os.path.join(folder, each) for each in names]

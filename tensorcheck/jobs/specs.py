@@ -9,15 +9,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorcheck import encodings
 from tensorcheck.checks.policy import Policy
 from tensorcheck.core import locations, syntax, words
 from tensorcheck.core.dtypes import FLOAT64, Array, DType, from_numpy
 from tensorcheck.core.errors import ReadError, UsageError
+from tensorcheck.core.inventory import Fate, having
+from tensorcheck.core.selection import Selection
 from tensorcheck.core.tensor import ReadOptions, Tensor
 from tensorcheck.formats.common.sinks import ArraySink
-from tensorcheck.formats.table import folder_format, open_file
-from tensorcheck.jobs.inputs import Inputs
+from tensorcheck.jobs.inputs import Inputs, open_paths
 from tensorcheck.jobs.pipeline.readings import Readings
 from tensorcheck.measure.engine import Engine
 from tensorcheck.numerics.cast import cast
@@ -123,24 +123,27 @@ def _from_file(spec: str, options: ReadOptions) -> Array:
     cut = next((cut for cut in cuts if os.path.exists(spec[:cut])), cuts[1] if cuts[1:] else cuts[0])
     path, name = locations.location(spec[:cut]), spec[cut + 1 :]
     with open_handles():
-        file = open_file(path, options, folder_format(os.listdir(path)) if os.path.isdir(path) else None)
-        encodings.decode([file], as_stored=options.as_stored)
-        tensors = {tensor.name: tensor for tensor in file.tensors}
-        for problem in file.problems:
-            if problem.tensor is None or not name or problem.tensor == name:
-                raise ReadError(f"{file.path}: {problem.message}")
-        if not name and len(tensors) == 1:
-            (name,) = tensors
-        if name not in tensors and name.lstrip("/") not in tensors:
-            hint = words.suggestion(name, tensors) or f". It has {words.listing(list(tensors)) or 'none'}"
-            raise UsageError(
-                f"{file.path} has no tensor '{name}'{hint}" if name else f"name a tensor, as in FILE:TENSOR{hint}"
-            )
         engine = Engine()
-        values = _load(f"{path}:{name}", tensors.get(name) or tensors[name.lstrip("/")], engine)
-        for problem in Inputs.of(file).audit(engine):
-            raise ReadError(f"{file.path}: {problem.message}")
+        inputs = open_paths([path], Selection(read=options), engine)
+        for problem in having(Fate.FAILED, inputs.others()):
+            if problem.tensor is None or not name or problem.tensor == name:
+                raise ReadError(f"{problem.file or path}: {problem.message}")
+        values = _load(f"{path}:{name}", _named(inputs, path, name), engine)
+        for problem in inputs.audit(engine):
+            raise ReadError(f"{problem.file}: {problem.message}")
         return values
+
+
+def _named(inputs: Inputs, path: str, name: str) -> Tensor:
+    tensors = [tensor for file in inputs.files for tensor in file.tensors]
+    found = [tensor for tensor in tensors if not name or tensor.name == name]
+    found = found or [tensor for tensor in tensors if tensor.name == name.lstrip("/")]
+    if len(found) == 1:
+        return found[0]
+    if name and found:
+        raise UsageError(f"{path} has {len(found)} tensors named '{name}'. Name one of its files")
+    hint = words.suggestion(name, inputs.names) or f". It has {words.listing(inputs.names) or 'none'}"
+    raise UsageError(f"{path} has no tensor '{name}'{hint}" if name else f"name a tensor, as in FILE:TENSOR{hint}")
 
 
 def _load(spec: str, tensor: Tensor, engine: Engine) -> Array:

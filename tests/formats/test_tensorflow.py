@@ -38,6 +38,20 @@ def test_a_partitioned_variable(cli):
 def test_variables_have_their_names_and_roles(cli):
     roles = {name: tensor["role"] for name, tensor in cli("scan", "keras", "--strict").tensors.items()}
     assert (roles["net/dense/kernel"], roles["adam/net_dense_kernel_momentum"]) == ("data", "optimizer")
+    for flags in ["--exclude", "optimizer/*"], ["--include", "model/*"]:
+        assert {"net/dense/kernel", "net/dense/bias"} <= cli("scan", "keras", *flags).tensors.keys()
+
+
+def test_a_folder_or_a_prefix_is_an_input_of_eval(cli):
+    for spec in "saved:w", "saved/variables/variables:w":
+        assert cli("eval", "sum(x)", "--input", f"x={spec}").report["values"] == 16
+
+
+def test_what_a_save_keeps_track_of_must_be_there(cli):
+    os.remove("saved/saved_model.pb")
+    Path("keras/checkpoint").write_text('model_checkpoint_path: "/elsewhere/later"\n')
+    for folder, gone in ("saved", "saved_model.pb"), ("keras", "later.index"):
+        assert [each["file"] for each in cli("scan", folder).report["findings"]] == [f"{folder}/{gone}"]
 
 
 @pytest.mark.parametrize("path", ["saved", "saved/saved_model.pb"])
@@ -78,4 +92,4 @@ def test_numbered_checkpoints_are_a_timeline(cli):
         (9, "clean"),
         (10, "nonfinite"),
     ]
-    assert report["timeline"]["last_clean"] == "run/ckpt-9.index"
+    assert report["timeline"]["last_clean"] == "run/ckpt-9"

@@ -36,5 +36,12 @@ def test_the_older_layouts_hold_checkpoints(cli, marker, member):
     torch.save({"w": torch.tensor([1, np.nan])}, "state.pt")
     with zipfile.ZipFile("m.pt2", "w") as archive:
         archive.writestr(marker, "{}")
+        archive.writestr("m/models/model.json", "{}")
         archive.write("state.pt", member)
     assert cli("scan", "m.pt2").tensors["w"]["first_nonfinite"] == [1]
+
+
+def test_a_nan_among_the_programs_own_numbers(cli):
+    layer = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LeakyReLU(np.nan))
+    torch.export.save(torch.export.export(layer, (torch.ones(1, 4),)), "m.pt2")
+    assert [each["rule"] for each in cli("scan", "m.pt2").report["findings"]] == ["python-float"]

@@ -75,3 +75,10 @@ def test_without_the_extra_it_is_a_warning_in_a_folder(cli, monkeypatch):
     for path, code in ("d", 0), ("d/c", 2):
         outcome = cli("scan", path)
         assert outcome.code == code and "the extra 'orbax'" in outcome.said
+
+
+def test_a_lost_item_is_named(cli):
+    with ocp.CheckpointManager(os.path.abspath("run")) as manager:
+        manager.save(1, args=ocp.args.Composite(**dict.fromkeys("ab", ocp.args.StandardSave(state()["params"]))))
+    shutil.rmtree("run/1/b")
+    assert [each["file"] for each in cli("scan", "run").report["findings"]] == ["run/1/b"]

@@ -62,7 +62,17 @@ def test_every_place_that_holds_numbers(cli):
     assert found == {"top", "listed", "loop.body/c", "loop.body/w", "fit.coefficients", "relu.alpha", "s", "f/c"}
 
 
-@pytest.mark.parametrize(("op", "value", "code"), [("Where", -np.inf, 0), ("Mul", -np.inf, 1), ("Where", np.nan, 1)])
+@pytest.mark.parametrize(
+    ("op", "value", "code"),
+    [
+        ("Where", -np.inf, 0),
+        ("Mul", -np.inf, 1),
+        ("Where", np.nan, 1),
+        ("Max", -np.inf, 0),
+        ("Max", np.inf, 1),
+        ("Clip", np.inf, 1),
+    ],
+)
 def test_only_an_infinite_mask_is_excused(cli, op, value, code):
     save([constant("c", value), helper.make_node(op, ["x", "c"], ["y"])], [numpy_helper.from_array(VALUES, "w")])
     assert cli("scan", "m.onnx", "--strict").code == code

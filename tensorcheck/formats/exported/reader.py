@@ -1,5 +1,6 @@
 """Reads the weights and constants of an exported program: raw storages, or in older archives whole checkpoints."""
 
+import math
 import re
 from typing import Any, Literal
 from zipfile import ZipInfo
@@ -42,6 +43,8 @@ _TYPES = {
 }
 _CONFIG = re.compile(r"(.*data/(?:weights|constants)/)(.*)_(?:weights|constants)_config\.json")
 _CHECKPOINT = re.compile(r".*data/(?:weights|constants)/(.*)\.pt|serialized_(?:state_dict|constants)\.(?:pt|json)")
+_PROGRAM = re.compile(r"(.*/)?models/[^/]*\.json|serialized_exported_program\.json")
+_NAN_LITERAL = re.compile(rb'"as_floats?": (\[[^]]*)?"?NaN')
 _EXAMPLES = re.compile(r"data/sample_inputs/|serialized_example_inputs")
 _COMPILED = re.compile(r"data/aotinductor/.*\.(so|pyd)$")
 
@@ -71,6 +74,8 @@ class _Archive:
         return archives.member_region(self.region, self.members[name], crc_is_optional=True)
 
     def read(self) -> None:
+        if not any(_PROGRAM.fullmatch(name) or "data/aotinductor/" in name for name in self.members):
+            raise ReadError("corrupt: the archive holds no program")
         for name in self.members:
             if found := _CONFIG.fullmatch(name):
                 self._read_config(self._member(name), found[1], _prefix(found[2]))
@@ -78,6 +83,10 @@ class _Archive:
             member = self._member(name)
             if (found := _CHECKPOINT.fullmatch(name)) and member.size:
                 pytorch.read(self.file, member, self.options, _prefix(found[1]).rstrip("."))
+            elif _PROGRAM.fullmatch(name):
+                limits.check("the size of the program", member.size, limits.CHUNK_BYTES)
+                if _NAN_LITERAL.search(b"".join(member.chunks())):
+                    self.file.warn("python-float", name, "a Python number in the program is NaN", math.nan)
             elif _EXAMPLES.search(name):
                 self.file.skip(name, "example inputs, which are no part of the model")
             elif _COMPILED.search(name):

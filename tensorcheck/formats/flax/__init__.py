@@ -4,14 +4,14 @@ import re
 
 from tensorcheck.formats.common.format import Format, Sample
 
-_ROOT = rb"[\x80-\x9f\xc7-\xc9\xd8\xdc-\xdf]"
+_ROOT = rb"[\x80-\x9f\xc7-\xc9\xd8\xdc-\xdf]"  # A map, a list or an extension.
 _ARRAY = rb"[\x01\x03]\x93[\x90-\x9f].{0,40}?[\xa4-\xbf](b?float|u?int|complex|bool)"
 _MAP_WITH_A_NAME = rb"([\x81-\x8f]|\xde..)[\xa1-\xbf][\w.-]"
 
 
 def _is_flax(sample: Sample) -> bool:
     """Its older checkpoints have no extension."""
-    if sample.name.endswith(".msgpack"):
+    if re.search(r"\.msgpack$|^checkpoint_\d+$", sample.name):
         return bool(re.match(_ROOT, sample.head))
     return bool(re.match(_MAP_WITH_A_NAME + rb".*?" + _ARRAY, sample.head, re.DOTALL))
 

@@ -11,7 +11,7 @@ from tensorcheck.core.dtypes import DTYPES, FLOAT32, DType
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Source
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
-from tensorcheck.formats.common.graphs import Graph, Ops, Users
+from tensorcheck.formats.common.graphs import Graph, Use, Users, Uses
 from tensorcheck.formats.common.members import referenced_path
 from tensorcheck.formats.common.protobuf import Message
 from tensorcheck.formats.common.strided import Packed, checked_shape, filling
@@ -113,10 +113,11 @@ class _Reader:
                 if op == "Constant":
                     self.attribute(attribute, prefix + output, partial(users.of, output), is_value=True)
                 else:
-                    name = f"{prefix}{node.text(_Node.NAME) or output or op}.{attribute.text(_Attribute.NAME)}"
-                    self.attribute(attribute, name, partial(list, [op]), is_value=False)
+                    use = Use(op, attribute.text(_Attribute.NAME))
+                    name = f"{prefix}{node.text(_Node.NAME) or output or op}.{use.place}"
+                    self.attribute(attribute, name, partial(list, [use]), is_value=False)
 
-    def attribute(self, attribute: Message, name: str, users: Ops, *, is_value: bool) -> None:
+    def attribute(self, attribute: Message, name: str, users: Uses, *, is_value: bool) -> None:
         """Unless it is a Constant's value, integers and ordinary floats are only settings of the op."""
         for tensor in _each(attribute, _Attribute.TENSORS):
             self.tensor(tensor, name, users)
@@ -143,7 +144,7 @@ class _Reader:
         if indices := self.tensor(sparse.message(_Tensor.INDICES), f"{name}.indices", list):
             indices.role = "index"
 
-    def tensor(self, stored: Message, name: str, users: Ops) -> Tensor | None:
+    def tensor(self, stored: Message, name: str, users: Uses) -> Tensor | None:
         if (code := stored.integer(_Tensor.TYPE)) == _TEXT:
             self.file.skip(name, "text")
             return None
@@ -157,7 +158,7 @@ class _Reader:
             return None
         return self._add(name, dtype, source, users)
 
-    def _add(self, name: str, dtype: DType, source: Source, users: Ops) -> Tensor:
+    def _add(self, name: str, dtype: DType, source: Source, users: Uses) -> Tensor:
         return self.found.add(name, dtype, source, users)
 
     def _bytes_of(self, stored: Message, dtype: DType, shape: Shape) -> Region:

@@ -1,7 +1,6 @@
 """Reads a checkpoint's index, which says where in the shards each tensor lies."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping
 from typing import Literal
 
@@ -18,6 +17,7 @@ from tensorcheck.formats.common.protobuf import Message, varint
 from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.common.strided import filling
 from tensorcheck.formats.tensorflow import types
+from tensorcheck.formats.tensorflow.objects import Variable, variables_of
 from tensorcheck.formats.tensorflow.table import read_table, unmasked
 from tensorcheck.storage.stores import Bytes, Region, open_store, truncated
 
@@ -27,7 +27,7 @@ _SLOT = re.compile(r"/\.OPTIMIZER_SLOT/|/(Adam|Momentum|RMSProp|Adagrad|Adadelta
 _MOST_SHARDS = 99_999
 
 
-# The numbers of the fields, from tensor_bundle.proto and trackable_object_graph.proto.
+# The numbers of the fields, from tensor_bundle.proto.
 class _Header:
     SHARDS, IS_BIG_ENDIAN = 1, 2
 
@@ -37,18 +37,14 @@ class _Entry:
     EXTENTS, START, LENGTH = 1, 1, 2  # Of a slice, and of each extent.
 
 
-class _Objects:
-    NODES, ATTRIBUTES, VARIABLE, KEY = 1, 2, 2, 3
-
-
 def read(file: TensorFile, region: Region) -> None:
     bundle = _Bundle(file, read_table(region))
-    variables = bundle.variable_names()
+    variables = bundle.variables()
     for key in bundle.table:
         if key and not key.startswith(b"\0") and key != _OBJECT_GRAPH:  # A slice's key begins with a zero.
             text = key.decode(errors="backslashreplace")
             try:
-                bundle.add(key, text, variables.get(text, ""))
+                bundle.add(key, text, variables.get(text, Variable()))
             except ReadError as error:  # One damaged tensor must not hide the others.
                 file.fail(text.removesuffix(_VALUE), str(error))
 
@@ -85,8 +81,8 @@ class _Bundle:
         crc = unmasked(entry.fixed(_Entry.CRC).read(0, 4))
         return Region(shard.store, offset, size, Checksum(shard.store, offset, offset + size, crc, CASTAGNOLI))
 
-    def variable_names(self) -> dict[str, str]:
-        """By their keys, where they are unique. The graph of objects is one string, after its length and a CRC."""
+    def variables(self) -> dict[str, Variable]:
+        """The graph of objects is one string, after its length and a CRC."""
         if _OBJECT_GRAPH not in self.table or _Entry.SLICES in (entry := self._entry(_OBJECT_GRAPH)):
             return {}
         cursor = Cursor(stored := self._bytes_of(entry))
@@ -94,18 +90,17 @@ class _Bundle:
         data = cursor.take(4 + size)
         if stored.checksum and crc_of(size.to_bytes(4, "little") + data, CASTAGNOLI) != stored.checksum.crc:
             raise ReadError(CORRUPT)
-        names = {
-            attribute.text(_Objects.KEY): attribute.text(_Objects.VARIABLE)
-            for node in Message.of(Region.of(Bytes(data[4:]))).messages(_Objects.NODES)
-            for attribute in node.messages(_Objects.ATTRIBUTES)
-        }
-        counts = Counter([*names.values(), *(key.removesuffix(_VALUE) for key in names), "Variable"])
-        return {key: name for key, name in names.items() if counts[name] == 1}
+        return variables_of(Message.of(Region.of(Bytes(data[4:]))))
 
-    def add(self, key: bytes, text: str, variable: str) -> None:
-        """The path through the objects is the name, unless it ends in a mere number."""
+    def add(self, key: bytes, text: str, variable: Variable) -> None:
+        """The path through the objects is the name, unless it ends in a mere number or is Keras's own business."""
         entry, path = self._entry(key), text.removesuffix(_VALUE)
-        name = variable if variable and path.rpartition("/")[2].isdecimal() else path
+        spellings = {text, path}
+        is_weight = "_trainable_variables/" in path  # Keras reaches a model's weights through its optimizer.
+        if is_weight and variable.path:
+            path, spellings = variable.path, {variable.path}
+        is_telling = not (path.rpartition("/")[2].isdecimal() or "/_" in path)
+        name = path if is_telling or not variable.name else variable.name
         if (code := entry.integer(_Entry.TYPE)) == types.TEXT:
             self.file.skip(name, "text")
         elif code in (types.RESOURCE, types.VARIANT):
@@ -113,8 +108,11 @@ class _Bundle:
         else:
             dtype, shape = types.dtype_of(code), types.shape_of(entry.message(_Entry.SHAPE))
             source = self._sliced(key, entry, dtype, shape) if _Entry.SLICES in entry else self._whole(entry, dtype)
-            aliases = tuple({text, path, variable} - {name, ""})
-            self.file.tensors.append(Tensor(name, dtype, source, _role(path, name, shape), aliases=aliases))
+            aliases, role = (
+                tuple(sorted({*spellings, variable.name} - {name, ""})),
+                "data" if is_weight else _role(path, variable, shape),
+            )
+            self.file.tensors.append(Tensor(name, dtype, source, role, aliases=aliases, key=text))
 
     def _whole(self, entry: Message, dtype: DType) -> Source:
         return filling(self._bytes_of(entry), types.shape_of(entry.message(_Entry.SHAPE)), dtype, self.order)
@@ -145,8 +143,7 @@ def _ordered(number: int) -> bytes:
     return (number % (1 << 8 * size) ^ ((1 << size) - 1) << 7 * size).to_bytes(size, "big")
 
 
-def _role(path: str, name: str, shape: Shape) -> Role:
-    """Keras may reach a model's weights through its optimizer."""
-    if _SLOT.search(path):
-        return "optimizer"
-    return "counter" if name == "save_counter" else role_of(name if "trainable_variables/" in path else path, shape)
+def _role(path: str, variable: Variable, shape: Shape) -> Role:
+    if variable.is_optimizer_state or _SLOT.search(path):
+        return "optimizer" if shape else "counter"
+    return "counter" if path == "save_counter" else role_of(path, shape)

@@ -52,6 +52,9 @@ def read(file: TensorFile, region: Region) -> None:
         ops = _add_constants(found, graph, _Graph.NODES, "")
         if is_saved_model and ops.intersection(_VARIABLES):
             file.siblings = ["variables/variables.index"]
+        if file.path.lower().endswith(".meta"):  # The weights are in the checkpoint, and these only initial values.
+            for tensor in file.tensors:
+                tensor.role = "constant"
         for function in graph.message(_Graph.LIBRARY).messages(_Graph.FUNCTIONS):
             name = _SERIAL_NUMBERS.sub("", function.message(_Graph.SIGNATURE).text(_Graph.NAME))
             _add_constants(found, function, _Graph.FUNCTION_NODES, f"{name}/")

@@ -52,7 +52,7 @@ class _Named(NamedTuple):
 
 def by_name(a: Side, b: Side, prefixes: Sequence[str], renames: Sequence[Rename]) -> Matched:
     selection, parts = a.inputs.selection, _parts(a) | _parts(b)
-    sides = _common_names(_named(a, prefixes, parts), _named(b, prefixes, parts), renames)
+    sides = _by_keys(*_common_names(_named(a, prefixes, parts), _named(b, prefixes, parts), renames))
     spellings = [
         (name, spelling)
         for side in sides
@@ -94,6 +94,18 @@ def _named(side: Side, prefixes: Sequence[str], parts: Collection[Tensor]) -> li
         for tensor in file.tensors
         if tensor not in parts
     ]
+
+
+def _by_keys(left: list[_Named], right: list[_Named]) -> tuple[list[_Named], list[_Named]]:
+    """Keras numbers its variables' names anew for each model, but TensorFlow restores by key."""
+
+    def alone(side: list[_Named], other: list[_Named]) -> dict[str, _Named]:
+        names = {each.name for each in other}
+        return {each.tensor.key: each for each in side if each.tensor.key and each.name not in names}
+
+    ours, theirs = alone(left, right), alone(right, left)
+    names = {theirs[key].tensor: ours[key].name for key in ours.keys() & theirs.keys()}
+    return left, [each._replace(name=names[each.tensor]) if each.tensor in names else each for each in right]
 
 
 def _common_names(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from tensorcheck.core import locations
+from tensorcheck.core import locations, words
 from tensorcheck.core.errors import UsageError, WriteError
 from tensorcheck.core.locations import Url
 from tensorcheck.core.tensor import TensorFile
@@ -68,7 +68,8 @@ def places_for(destination: Destination, paths: Sequence[str], inputs: Inputs) -
     if len(files) == 1 and (destination.is_named_like_a_file or may_be_file):
         places = Places({files[0]: out})
     elif destination.is_named_like_a_file:
-        raise UsageError(f"there are {len(files)} inputs, so -o must name a folder, not {out}")
+        advice = f"To convert one, name it: {words.listing(files, most=3, last='or')}"
+        raise UsageError(f"there are {len(files)} inputs, so -o must name a folder, not {out}. {advice}")
     else:
         names = {each.path: each.relative for each in everything}
         if any(file.is_outdated for file in inputs.files):

@@ -38,7 +38,7 @@ class Gatherer:
             if is_alone and len(inputs.files) == 1 and self._add_groups(saved, scanned):
                 return
             keys, position = self.keys.of(saved, inputs, scanned.examined), len(self.run.moments)
-            moment = Moment(saved.paths[0], saved.step, saved.time, saved.is_final, bool(scanned.report.errors))
+            moment = Moment(saved.name, saved.step, saved.time, saved.is_final, bool(scanned.report.errors))
             followed = {key: scanned.examined[each] for each, key in keys.items()}
             self._add_moment(moment, saved, followed, scanned.report.findings)
             self.run.inventory += self.record.read(position, moment.step, inputs, followed.values())

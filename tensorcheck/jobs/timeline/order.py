@@ -30,6 +30,11 @@ class Saved(NamedTuple):
     def paths(self) -> list[str]:
         return list(self.labels)
 
+    @property
+    def name(self) -> str:
+        """What to resume from. TensorFlow takes the prefix of a checkpoint's files."""
+        return next((path.removesuffix(".index") for path in self.labels if path.endswith(".index")), self.paths[0])
+
 
 class Order(NamedTuple):
     checkpoints: Sequence[Saved]
@@ -103,9 +108,7 @@ def _unplaced(paths: Iterable[str], *, is_final: bool = False) -> Saved:
 
 
 def _by_stamps(names: Mapping[str, str]) -> list[Saved]:
-    paths = sorted(
-        names, key=lambda path: (not path.endswith(".index"), natural_key(path))
-    )  # It stands for its shards.
+    paths = sorted(names, key=natural_key)
     found = dict(zip(paths, stamps([names[path] for path in paths]), strict=True))
     ordered = []
     for _, together in groupby(sorted(paths, key=lambda path: found[path].order), lambda path: found[path].order):
