@@ -89,8 +89,8 @@ def check_numerics(x: Any, message: str = "") -> Any:
         kinds = words.kinds(inf=totals.posinf or totals.neginf, nan=totals.nan)
         what = "the tensor" if isinstance(tree, Leaf) else first.tensor
         raise NumericsError(f"{message + ': ' if message else ''}{what} holds {kinds}: {first.message}")
-    for item in (*report.unread, *report.errors):
-        raise UsageError(f"x must hold numbers that can be read: {item.message}")
+    if unchecked := report.unread + report.errors:
+        raise UsageError(f"x must hold numbers that can be read: {unchecked[0].message}")
     if report.body.totals.missing or is_sparse(x) or is_masked(x) or (is_torch(x) and x.device.type != "cpu"):
         return x
     if isinstance(tree, Leaf) or is_table(x):

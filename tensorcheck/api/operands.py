@@ -29,9 +29,8 @@ class _Operand(NamedTuple):
 
 
 class Operands:
-    def __init__(self, given: Any, name: str, *, clipping: bool, summed: bool = False) -> None:
+    def __init__(self, given: Any, name: str, *, clipping: bool, summed: bool = False, is_list: bool = False) -> None:
         """`name` is the argument's. With `summed`, a sparse tensor's repeats are added up first."""
-        is_list = name == "xs"
         stack = None if is_list else containers.stacked(given)
         self._tree = containers.take_apart(given, is_list=is_list)
         if stack is not None and not isinstance(self._tree, Leaf):

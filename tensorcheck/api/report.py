@@ -29,8 +29,7 @@ class Report(report.Report[Any]):
         return "\n  ".join(self._lines())
 
     def _lines(self) -> list[str]:
-        shown = complaints.of_report(self)[:_LINES_SHOWN]
-        lines = [": ".join(filter(None, (each.place, each.tensor, each.text))) for each in shown]
+        lines = map(str, complaints.of_report(self)[:_LINES_SHOWN])
         return [", ".join([f"Report of {self.command}: {self.status}", *_statistics(self.body)]), *lines]
 
 

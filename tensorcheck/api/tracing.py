@@ -58,4 +58,4 @@ class trace:
         if report.errors:
             raise TensorcheckError(report.errors[0].message)
         for each in complaints.of_findings(report.findings):
-            warnings.warn(": ".join(filter(None, (each.place, each.tensor, each.text))), RuntimeWarning, stacklevel=2)
+            warnings.warn(str(each), RuntimeWarning, stacklevel=2)

@@ -44,13 +44,13 @@ def clip_by_average_norm(x: Any, bound: Any) -> Any:
 
 def clip_by_global_norm(xs: Any, bound: Any) -> tuple[Any, float]:
     """Scales all arrays in a container by one factor. Returns them in the same nesting, and the norm before."""
-    clipped, result = _apply(ClipNorm("global norm", _bound(bound)), Operands(xs, "xs", clipping=True))
+    clipped, result = _apply(ClipNorm("global norm", _bound(bound)), Operands(xs, "xs", clipping=True, is_list=True))
     return clipped, float(result.norm or 0) if isinstance(result, NormsClipped) else 0.0
 
 
 def global_norm(xs: Any) -> float:
     """The L2 norm of all float and complex values together. It is NaN or Inf if one of them is."""
-    flows = [flow for flow in Operands(xs, "xs", clipping=True).flows if flow.dtype.inexact]
+    flows = [flow for flow in Operands(xs, "xs", clipping=True, is_list=True).flows if flow.dtype.inexact]
     group, pipeline = Group(flows, np.asarray(math.inf)), Pipeline(flows, Settings(), Engine())
     pipeline.settle([*group.questions, *(flow.measurement for flow in flows)])
     if bad := [stats for stats in map(pipeline.readings.stats, flows) if stats.nonfinite]:

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from tensorcheck.checks.demands import Applied, Covered
-from tensorcheck.checks.values import NonFinite
+from tensorcheck.checks.values import NonFinite, Strays
 from tensorcheck.core import words
 from tensorcheck.core.entries import FileEntry, TensorEntry, Totals
 from tensorcheck.core.errors import UsageError, cause_of
@@ -99,6 +99,8 @@ class Baseline:
             return self._condition_growth(finding, data, place, totals)
         if finding.rule == "global-norm" and _exceeds(totals.global_norm, self._global_norm):
             return f"it was {words.number(self._global_norm, 9)}"
+        if isinstance(data, Strays) and finding.message not in self._messages[finding.rule, place]:
+            return "the NaN outside the mask were others"  # Only the message has their number.
         if now is None or before is None:
             return None if now is before else "it was not measured"
         if finding.rule in ("dtype", "shape") and getattr(now, finding.rule) != getattr(before, finding.rule):

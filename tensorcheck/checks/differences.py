@@ -152,14 +152,17 @@ def labels(pair: Labelled, policy: Policy) -> Iterator[Breach]:
     for name in sorted({*pair.a.numbers, *pair.b.numbers} - ENCODING_ATTRIBUTES):
         said.append((f"its attribute {name}", pair.a.numbers.get(name), pair.b.numbers.get(name)))
     for what, a, b in said:
-        is_one_sided = pair.are_alike and a is not b
-        if is_one_sided if a is None or b is None else not _is_same(a, b):
+        if a is None or b is None:  # noqa: SIM108
+            differs = pair.are_alike and a is not b
+        else:
+            differs = not _is_same(a, b)
+        if differs:
             message = f"{what} is {_shown(a)}, but {_shown(b)} in {pair.other_side}"
             yield Breach("warning", message, pair.file, pair.name or "/")
 
 
 def unwritten(pair: Compared, policy: Policy) -> Iterator[Breach]:
     for each in (pair.a, pair.b):
-        if pair.found and (gaps := each.tensor.gaps) and not gaps.are_values:
+        if pair.found and (gaps := each.tensor.unwritten):
             message = f"{words.count(gaps.size, 'value')} never written, and compared as the fill value"
             yield Breach("warning", message, each.file.path, pair.name)

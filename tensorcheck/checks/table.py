@@ -1,4 +1,4 @@
-"""The table of rules, and the one place where results become findings and findings a report."""
+"""The table of rules, which turns results into findings, and those into a report."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar

@@ -52,7 +52,7 @@ def severity_of(sighting: Sighting) -> Severity | None:
     trail, kind = sighting.trail, sighting.kind
     is_meant, is_placeholder = _is_meant(trail, kind), trail.birth.cause is Cause.LITERAL and not trail.is_spent
     match sighting.where:
-        case Where.LOSS:
+        case Where.LOSS | Where.GRADIENT:
             is_harmless = trail.birth.scaled
         case Where.PARAMETER:
             is_harmless = trail.is_unread or (is_meant and kind == "-inf")
@@ -60,8 +60,6 @@ def severity_of(sighting: Sighting) -> Severity | None:
             is_harmless = trail.is_unread or is_meant or is_placeholder or _is_loaded_record(trail)
         case Where.OUTPUT | Where.TRAINING_OUTPUT:
             is_harmless = trail.is_unread or is_meant
-        case Where.GRADIENT:
-            is_harmless = trail.birth.scaled
         case Where.PYTHON:
             is_expected = trail.birth.scaled or is_placeholder or trail.is_unread
             return "warning" if kind == "nan" and not is_expected else None

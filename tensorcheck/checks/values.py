@@ -76,9 +76,9 @@ class Examined(NamedTuple):
     def unwritten_as(self) -> str | None:
         """The kind of NaN or Inf that readers get for values that were never written."""
         stored = self.each.tensor
-        if not stored.gaps or stored.gaps.are_values or not stored.dtype.inexact:
+        if not (gaps := stored.unwritten) or not stored.dtype.inexact:
             return None
-        return next((kind for kind in NONFINITE_KINDS if mark_nonfinite(stored.dtype, [kind], stored.gaps.fill)), None)
+        return next((kind for kind in NONFINITE_KINDS if mark_nonfinite(stored.dtype, [kind], gaps.fill)), None)
 
 
 def counted(stats: Stats, kinds: Collection[str] = NONFINITE_KINDS) -> str:
@@ -136,9 +136,8 @@ def zero_scale(seen: Examined, policy: Policy) -> Iterator[Breach]:
 
 def unwritten(seen: Examined, policy: Policy) -> Iterator[Breach]:
     stored = seen.each.tensor
-    if not stored.gaps or stored.gaps.are_values:
+    if not (gaps := stored.unwritten):
         return
-    gaps = stored.gaps
     message = f"{gaps.size:,} of {words.count(stored.size, 'value')} never written, first at {words.index(gaps.first)}"
     if (kind := seen.unwritten_as) and not policy.allow_fill and kind not in policy.allowed(seen.each):
         yield error(seen.each, f"{message}. Readers will get {LABELS[kind]} there")

@@ -12,7 +12,7 @@ from tensorcheck.formats.discover import may_hold_numbers
 from tensorcheck.storage import opened
 from tensorcheck.storage.staging import replacing
 
-_REPORT = rb'\Z|\{"schema": \d|(OK|FAILED|ERROR)  |.*(### |name="|title=)tensorcheck |.*Matplotlib|%PDF'
+_REPORT = rb'\Z|\{"schema": \d|(OK|WARNING|FAILED|ERROR)  |.*(### |name="|title=)tensorcheck |.*Matplotlib|%PDF'
 _STREAMS = ("/dev/std", "/dev/fd/", "/proc/self/fd/")
 _SUMMARY_BYTES = 1 << 20  # GitHub drops a step's summary that is larger.
 _CUT = b"\n\nThe report is cut here, as a summary may have 1 MiB.\n"

@@ -1,7 +1,7 @@
 """Boxes: the rectangular parts of a tensor in which it is read."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -111,13 +111,17 @@ def first_outside(parts: Sequence[Box], shape: Shape) -> Shape:
     return at, *first_outside([box[1:] for box in parts if box[0].start <= at < box[0].stop], shape[1:])
 
 
-def common_tile(a: Shape, b: Shape) -> Shape:
+def common_tile(a: Shape, b: Shape, most: int = BLOCK_VALUES) -> Shape:
     """A block's shape that suits two layouts, neither of which is then read value by value."""
     tile = [max(pair) for pair in zip(a, b, strict=True)]
-    while math.prod(tile) > max(BLOCK_VALUES, min(math.prod(a), math.prod(b))):
+    while math.prod(tile) > max(most, min(math.prod(a), math.prod(b))):
         longest = tile.index(max(tile))
         tile[longest] = (tile[longest] + 1) // 2
     return tuple(tile)
+
+
+def cells_per_axis(shape: Iterable[int], cell: Shape) -> Shape:
+    return tuple(-(-length // step) for length, step in zip(shape, cell, strict=True))
 
 
 def size_of(parts: Sequence[Box]) -> int:

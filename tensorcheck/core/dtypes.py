@@ -61,6 +61,11 @@ class DType:
         return DTYPES[f"float{self.layout.bits}"] if self.kind == "complex" else self
 
     @property
+    def is_signed_narrow(self) -> bool:
+        """Whether the kernels can round to it."""
+        return self.narrow and self.kind == "float" and self is not E8M0
+
+    @property
     def epsilon(self) -> float:
         return 2.0**-self.layout.mantissa
 

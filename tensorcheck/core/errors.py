@@ -2,6 +2,7 @@
 
 from tensorcheck.core.locations import without_secrets
 
+UNFINISHED = "Finish the download or the copy"
 UNFORESEEN = "its reader gave up"
 
 

@@ -14,9 +14,7 @@ class Url(str):
 
     def __new__(cls, address: str) -> "Url":
         signed = address.lower().startswith("http")
-        url = super().__new__(
-            cls, re.sub(r"(?<=://)[^/]*@", "", address.partition("?")[0] if signed else address, count=1)
-        )
+        url = super().__new__(cls, without_login(address.partition("?")[0] if signed else address))
         url.address = address
         return url
 
@@ -35,6 +33,10 @@ class Url(str):
 
     def __reduce__(self) -> tuple[type["Url"], tuple[str]]:
         return Url, (self.address,)
+
+
+def without_login(address: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@", "", address, count=1)
 
 
 def location(text: str) -> str:

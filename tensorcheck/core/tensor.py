@@ -90,6 +90,10 @@ class Tensor:
         return self.encoded.stored if self.encoded else self
 
     @property
+    def unwritten(self) -> Gaps | None:
+        return self.gaps if self.gaps and not self.gaps.are_values else None
+
+    @property
     def decoded_name(self) -> str:
         return self.encoded.name if self.encoded else self.name
 

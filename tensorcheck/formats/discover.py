@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tensorcheck.core import globs, locations, words
-from tensorcheck.core.errors import ReadError, cause_of
+from tensorcheck.core.errors import UNFINISHED, ReadError, cause_of
 from tensorcheck.core.inventory import Fate, Item, failed
 from tensorcheck.core.locations import Url
 from tensorcheck.formats import shards
@@ -145,9 +145,7 @@ class Search:
             if folders.exists(member.path):
                 self.add_file(member)
             elif not self._leaves_out(member):
-                self.found.items.append(
-                    failed(located.path, None, f"the shard {shard} is missing. {shards.UNFINISHED}")
-                )
+                self.found.items.append(failed(located.path, None, f"the shard {shard} is missing. {UNFINISHED}"))
         self.found.indexes.append(index)
         self.found.items.append(Item(Fate.NO_NUMBERS, located.path, None))
 
@@ -221,7 +219,7 @@ class Search:
         for absent in shards.gaps_in_numbering(tensors, known):
             if gone := [path for path in absent if not self._leaves_out(Located(path, path))]:
                 message = f"missing, with {len(gone) - 1:,} more shards" if gone[1:] else "the shard is missing"
-                self.found.items.append(failed(gone[0], None, f"{message}. {shards.UNFINISHED}"))
+                self.found.items.append(failed(gone[0], None, f"{message}. {UNFINISHED}"))
 
 
 def may_hold_numbers(path: str) -> bool:

@@ -8,20 +8,17 @@ from typing import Any
 
 from tensorcheck.core import limits
 from tensorcheck.core.errors import ReadError
-from tensorcheck.formats.common.headers import parse_json
-from tensorcheck.storage.stores import glance_at, open_store
+from tensorcheck.formats.common.headers import parse_json, read_json
+from tensorcheck.storage.stores import Region, glance_at, open_store
 
 INDEX_SUFFIXES = tuple(f"{extension}.index.json" for extension in (".safetensors", ".bin", ".pt", ".pth"))
-UNFINISHED = "Finish the download or the copy"
 
 _IN_SERIES = re.compile(r"-\d+(-of-(\d+)\.\w+)$")
 _NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)$")
 
 
 def read_index(path: str) -> dict[str, Any]:
-    store = open_store(path)
-    limits.check("the size of the index", store.size, limits.JSON_HEADER_BYTES)
-    content = parse_json(store.read(0, store.size), "the shard index")
+    content = read_json(Region.of(open_store(path)), "the shard index")
     shards = content.get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
         raise ReadError("not a shard index: it has no weight_map from tensor names to files")

@@ -1,4 +1,4 @@
-"""The table of formats. A file is recognised by its content, and its reader is imported only then."""
+"""The table of formats. A reader is imported only once a file is recognised as its own."""
 
 import os
 from collections.abc import Collection

@@ -52,8 +52,13 @@ class Inputs(NamedTuple):
     @property
     def findings(self) -> list[Finding]:
         """What the headers alone show."""
-        shown = (finding for file in self.files for finding in file.findings)
-        return [finding for finding in shown if finding.tensor is None or self.selection.selects(finding.tensor)]
+        found = []
+        for file in (file for file in self.files if file.findings):
+            taken = {tensor.name: self.selection.takes(tensor) for tensor in file.tensors}
+            for finding in file.findings:
+                if finding.tensor is None or taken.get(finding.tensor, self.selection.selects(finding.tensor)):
+                    found.append(finding)
+        return found
 
     @property
     def empty_files(self) -> list[str]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def entry_of(tensor: Tensor, measured: Measured, first_nonfinite: list[int] | None = None) -> TensorEntry:
     stats, _, distribution, slices = measured
-    unwritten = tensor.gaps.size if tensor.gaps and not tensor.gaps.are_values else 0
+    unwritten = tensor.unwritten.size if tensor.unwritten else 0
     stored, decoded = tensor, None
     if encoded := tensor.encoded:
         stored, decoded = encoded.stored, Decoding(encoded.name, list(tensor.shape), encoded.label)

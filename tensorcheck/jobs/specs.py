@@ -128,9 +128,12 @@ def _from_file(spec: str, options: ReadOptions) -> Array:
         for problem in having(Fate.FAILED, inputs.others()):
             if problem.tensor is None or not name or problem.tensor == name:
                 raise ReadError(f"{problem.file or path}: {problem.message}")
-        values = _load(f"{path}:{name}", _named(inputs, path, name), engine)
-        for problem in inputs.audit(engine):
-            raise ReadError(f"{problem.file}: {problem.message}")
+        tensor = _named(inputs, path, name)
+        if faults := [each for each in inputs.findings if each.severity == "error" and each.tensor == tensor.name]:
+            raise ReadError(f"{path}: {tensor.name}: {faults[0].message}")
+        values = _load(f"{path}:{name}", tensor, engine)
+        if problems := inputs.audit(engine):
+            raise ReadError(f"{problems[0].file}: {problems[0].message}")
         return values
 
 
@@ -148,6 +151,8 @@ def _named(inputs: Inputs, path: str, name: str) -> Tensor:
 
 def _load(spec: str, tensor: Tensor, engine: Engine) -> Array:
     _check_size(spec, tensor.size)
+    if tensor.is_opaque:
+        raise ReadError(f"{spec} is quantized in a way that is not understood, so its values are not known")
     if tensor.gaps and tensor.gaps.is_loss:
         raise ReadError(f"{spec} is only partly written")
     values = np.empty(tensor.shape, tensor.dtype.storage)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorcheck.core.boxes import Box, Shape
-from tensorcheck.core.dtypes import E8M0, Array, DType
+from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import UsageError
 from tensorcheck.numerics import kernels
 from tensorcheck.numerics.cast import encode
@@ -83,7 +83,7 @@ class Lines(NamedTuple):
     @staticmethod
     def of(block: Array, dtype: DType, kept: Shape) -> "Lines | None":
         """`kept` has the length 1 along each axis that shares a scale. None unless those are the last, or the first."""
-        if not (dtype.narrow and dtype.kind == "float" and dtype is not E8M0 and block.size):
+        if not (dtype.is_signed_narrow and block.size):
             return None
         kept, count = (1,) * (block.ndim - len(kept)) + kept, math.prod(kept)
         varies = [length > 1 for length, whole in zip(kept, block.shape, strict=True) if whole > 1]

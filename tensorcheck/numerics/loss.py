@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorcheck.core.dtypes import E8M0, Array, DType, from_numpy
+from tensorcheck.core.dtypes import Array, DType, from_numpy
 from tensorcheck.core.wide import Norm, Number
 from tensorcheck.numerics import kernels
 from tensorcheck.numerics.cast import encode
@@ -35,13 +35,7 @@ def loss_of(values: Array, target: DType, scale: float = 1, counts: Array | None
 
     With `counts`, each value stands for so many.
     """
-    if (
-        counts is None
-        and values.dtype == np.float32
-        and target.narrow
-        and target.kind == "float"
-        and target is not E8M0
-    ):
+    if counts is None and values.dtype == np.float32 and target.is_signed_narrow:
         overflow, flushed, squares, largest = kernels.active.loss(values, target.layout, scale)
         return Loss(overflow, flushed, Norm(squares), largest)
 

@@ -66,9 +66,11 @@ class Counted(NamedTuple):
     tally: Tally = Tally()
 
     def merge(self, other: "Counted") -> "Counted":
-        both = self.patterns and other.patterns and self.patterns.merge(other.patterns)
+        patterns = self.patterns or other.patterns
+        if self.patterns and other.patterns:
+            patterns = self.patterns.merge(other.patterns)
         tally = self.tally.merge(other.tally) if other.tally.values.size else self.tally
-        return Counted(both or self.patterns or other.patterns, tally)
+        return Counted(patterns, tally)
 
 
 def _of_census(census: Census) -> Tally:

@@ -19,6 +19,9 @@ class Complaint(NamedTuple):
     text: str
     line: int | None = None
 
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.place, self.tensor, self.text)))
+
     @property
     def place(self) -> str | None:
         return f"{self.file}:{self.line}" if self.line else self.file

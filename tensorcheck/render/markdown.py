@@ -31,16 +31,22 @@ def _drawing(lines: list[Line]) -> str:
     return f"{fence}\n{text}\n{fence}"
 
 
+def _kind(item: Line | Table) -> str:
+    if isinstance(item, Table):
+        return "table"
+    if not item.spans:
+        return "blank"
+    return "drawing" if item.drawing else "text"
+
+
 def render(report: Report[Any], options: ViewOptions) -> str:
     blocks = [f"### tensorcheck {report.command}"]
-    for kind, group in groupby(
-        page_of(report, options), lambda item: "table" if isinstance(item, Table) else item.spans and item.drawing
-    ):
+    for kind, group in groupby(page_of(report, options), _kind):
         items = list(group)
         lines = [item for item in items if isinstance(item, Line) and item.spans]
         if kind == "table":
             blocks += [_table(item) for item in items if isinstance(item, Table)]
-        elif kind:
+        elif kind == "drawing":
             blocks.append(_drawing(lines))
         elif lines:
             blocks.append("  \n".join("".join(map(_escaped, line.spans)).strip() for line in lines))

@@ -56,3 +56,15 @@ def test_an_unreadable_file_is_never_accepted(cli):
     cli("scan", "x.npy", "--report", "json:known.json")
     assert cli("scan", "x.npy", "--baseline", "known.json").code == 2
     assert "no JSON report of a scan" in cli("scan", "x.npy", "--baseline", "x.npy").said
+
+
+def test_nan_that_leaves_a_fixed_mask_has_grown(cli):
+    values = np.ones((4, 3))
+    values[:, 0] = values[1, 1] = NAN
+    np.save("x.npy", values)
+    flags = ["x.npy", "--fixed-mask", "x"]
+    cli("scan", *flags, "--report", "json:known.json")
+    assert cli("scan", *flags, "--baseline", "known.json").code == 0
+    values[3, 0], values[2, 2] = 1, NAN
+    np.save("x.npy", values)
+    assert cli("scan", *flags, "--baseline", "known.json").code == 1

@@ -2,6 +2,7 @@ import json
 import os
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -210,3 +211,24 @@ def test_a_second_target_hides_no_finding(cli, values, flags):
     assert (
         cli("cast", "w.npy", "--to", "int8", *flags).code == cli("cast", "w.npy", "--to", "c64,int8", *flags).code == 1
     )
+
+
+def test_a_tensor_that_is_tied_to_an_excluded_name_is_still_checked(cli):
+    with h5py.File("a.h5", "w") as file:
+        file["embed"], file["other"] = [1, np.nan], [1.0]
+        file["head"] = file["embed"]
+    for step in ["--check-numerics"], ["--cast", "fp16"]:
+        assert cli("run", "a.h5", *step, "--exclude", "head").code == 1
+
+
+def test_two_fills_become_one_that_the_type_holds(cli):
+    with h5py.File("a.h5", "w") as file:
+        file["x"] = [1e20, -9e30, 3]
+        file["x"].attrs.update(_FillValue=1e20, missing_value=-9e30)
+    assert cli("cast", "a.h5", "--to", "fp16", "-o", "a.npy").code == 0
+    np.testing.assert_array_equal(np.load("a.npy"), [np.nan, np.nan, 3])
+
+
+def test_a_wider_integer_can_break_a_range(cli):
+    np.save("a.npy", np.float16([1.5, 1.7]))
+    assert cli("run", "a.npy", "--clip-value", 1.5, 2, "--cast", "int32", "--strict").code == 1

@@ -314,3 +314,9 @@ def test_files_beside_each_other_share_their_times(cli):
     assert cli("timeline", ".", "--axis", "time").report["findings"][0]["file"] == "b.h5:time=0 h"
     ocean("b.h5", np.ones((2, 2, 3)), first_hour=12)
     assert "Name the files in order" in cli("timeline", ".", "--axis", "time").said
+
+
+def test_a_bias_that_drifts_with_the_steps_is_still_healthy(cli):
+    for step, size in {10: 0.013, 20: 0.029, 30: 2.5, 40: 17}.items():
+        save_file({"bias": np.full(2, size), "weight": np.full((2, 2), 0.07)}, f"step{step}.safetensors")
+    assert states(cli("timeline", ".")) == "ccww"

@@ -300,7 +300,7 @@ torch.multinomial((x / 0).softmax(-1), 1)  # origin""",
     ),
     "a distribution's own test": Fault(
         """
-torch.distributions.Normal(x.sqrt(), 1)  # origin""",
+torch.distributions.Normal(x.sqrt(), 1, validate_args=True)  # origin""",
         "forward", "sqrt", 0, "exception",
     ),
     "the program's own assertion": Fault(

@@ -132,3 +132,9 @@ def test_other_forms_of_distributed_checkpoint(cli, form):
     outcome = cli("scan", "c")
     assert (outcome.code, outcome.tensors["w"]["first_nonfinite"], len(outcome.report["findings"])) == (1, [0, 1], 1)
     assert outcome.totals["l2"] == pytest.approx(12**0.5 if form == "float4" else 2)
+
+
+def test_a_chunk_under_a_key_that_no_reader_asks_for(cli):
+    zarr.create_array("x.zarr", data=np.full((2, 2), np.nan), zarr_format=2, fill_value=0)
+    os.renames("x.zarr/0.0", "x.zarr/0/0")
+    assert "no place for the chunks 0/0" in cli("scan", "x.zarr").said

@@ -51,6 +51,8 @@ def test_the_count_of_records_is_held_to_the_file(cli):
         Path("a.nc").write_bytes(sound[:4] + count.to_bytes(4, "big") + sound[8:])
         outcome = cli("scan", "a.nc", "--strict")
         assert outcome.code == code and said in outcome.said
+    Path("a.nc").write_bytes(sound[:4] + b"\xff" * 4 + sound[8:-8])
+    assert "truncated" in cli("scan", "a.nc").said
 
 
 @pytest.mark.parametrize("do_compression", [False, True])

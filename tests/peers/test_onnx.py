@@ -104,3 +104,12 @@ def test_a_public_model(cli, name):
         values = numpy_helper.to_array(tensor)
         assert (found[key]["dtype"], found[key]["shape"]) == (values.dtype.name, list(values.shape))
         assert found[key]["l2"] == pytest.approx(np.linalg.norm(values.astype("f8").ravel()), rel=1e-9)
+
+
+@pytest.mark.parametrize(("op", "code"), [("Where", 0), ("Mul", 1)])
+def test_an_infinity_is_followed_through_casts_and_into_subgraphs(cli, op, code):
+    branch = helper.make_graph([helper.make_node(op, ["x", "cast"], ["y"])], "g", [], [])
+    uses = [helper.make_node("Cast", ["c"], ["cast"], to=1), helper.make_node("Less", ["x", "c"], ["less"])]
+    nodes = [constant("c", np.inf), *uses, helper.make_node("If", ["less"], ["z"], then_branch=branch)]
+    save(nodes, [numpy_helper.from_array(VALUES, "w")])
+    assert cli("scan", "m.onnx").code == code

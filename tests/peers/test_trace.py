@@ -202,3 +202,18 @@ def test_a_library_line_and_the_call_of_it():
     origin = tracer.report.to_dict()["origin"]
     assert origin["module"].startswith("model.layers.1.mlp") and origin["library"]["file"].endswith("modeling_llama.py")
     assert any("model(torch.tensor" in each["text"] for each in origin["source"] if each["line"] == origin["line"])
+
+
+def test_steps_go_on_after_one_that_raised():
+    def fails():
+        raise MemoryError
+
+    with pytest.raises(tensorcheck.NumericsError), tensorcheck.trace() as traced:
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(4):
+            model(torch.ones(2)).sum().div(3 - step).backward()
+            with contextlib.suppress(MemoryError):
+                optimizer.step(fails if step == 1 else None)
+    origin = traced.report.to_dict()["origin"]
+    assert (origin["step"], origin["phase"]) == (3, "forward")

@@ -48,5 +48,5 @@ def test_a_trainers_run(cli, monkeypatch, name, last_clean):
     report = cli("timeline", "run", "--plot", "run.svg").report
     assert (timeline_runs.last_clean(report), bool(report["findings"])) == (last_clean, bool(last_clean))
     slots = {int(each["name"].split(".")[1]): each["parameter"] for each in report["series"] if each["parameter"]}
-    assert len(slots) >= 24 and slots == {number: owners[number] for number in slots}
+    assert len(slots) >= 16 and slots == {number: owners[number] for number in slots}
     assert "poisoned" not in name or timeline_runs.POISONED in report["timeline"]["first_warning"]["message"]

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,15 +11,12 @@ from tensorcheck.core import boxes, limits, words
 from tensorcheck.core.dtypes import DType
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.formats.common.protobuf import Message
 from tensorcheck.numerics.decode import decode
 
-# The ops of ONNX and TensorFlow for which an infinity is a mask.
-_TAKES_INFINITY = re.compile(
-    r"Where|Select(V2)?|Pad(V2)?|Fill|Expand|ConstantOfShape|Cast(Like)?"
-    r"|(Not)?Equal|(Greater|Less)(Or)?(Equal)?|NonMaxSuppression\w*"
-)
-_OUTPUT = re.compile(r"(:output)?:0$")  # How TensorFlow names a constant's value.
+# Ops of ONNX and TensorFlow.
+_SELECTS = re.compile(r"Where|Select(V2)?|Pad(V2)?|(Not)?Equal|(Greater|Less)(Or)?(Equal)?|NonMaxSuppression\w*")
+_FILLS = ("Fill", "Expand", "ConstantOfShape")  # With -Inf, they make a mask that is added.
+_HANDS_ON = ("Cast", "CastLike", "Identity")
 _LEARNED = re.compile("weight|bias|kernel")
 
 
@@ -32,29 +29,41 @@ class Use(NamedTuple):
             return self.op.startswith("Max" if infinity < 0 else "Min")
         if self.op in ("Clip", "ClipByValue"):
             return self.place in ((1, "min") if infinity < 0 else (2, "max"))
-        return bool(_TAKES_INFINITY.fullmatch(self.op))
+        return infinity < 0 if self.op in _FILLS else bool(_SELECTS.fullmatch(self.op))
 
 
 Uses = Callable[[], Iterable[Use]]  # Of one tensor.
 
 
+class Node(NamedTuple):
+    op: str
+    inputs: Sequence[str]
+    output: str
+
+
 class Users:
     """The ops that take each value of a graph. Few models have a tensor for which that is asked."""
 
-    def __init__(self, owner: Message, nodes: int, inputs: int, op: int) -> None:
-        """The numbers are those of the fields."""
-        self.owner, self.nodes, self.inputs, self.op = owner, nodes, inputs, op
+    def __init__(self, nodes: Callable[[], Iterable[Node]]) -> None:
+        self.nodes = nodes
 
     @cached_property
-    def _ops(self) -> dict[str, set[Use]]:
-        ops: dict[str, set[Use]] = {}
-        for node in self.owner.messages(self.nodes):
-            for position, name in enumerate(node.texts(self.inputs)):
-                ops.setdefault(_OUTPUT.sub("", name), set()).add(Use(node.text(self.op), position))
-        return ops
+    def _takers(self) -> dict[str, list[tuple[Node, int]]]:
+        takers: dict[str, list[tuple[Node, int]]] = {}
+        for node in self.nodes():
+            for position, name in enumerate(node.inputs):
+                takers.setdefault(name, []).append((node, position))
+        return takers
 
-    def of(self, name: str) -> set[Use]:
-        return self._ops.get(_OUTPUT.sub("", name), set())
+    def of(self, name: str) -> Iterator[Use]:
+        names, pending = {name}, [name]
+        while pending:
+            for node, position in self._takers.get(pending.pop(), ()):
+                if node.op not in _HANDS_ON:
+                    yield Use(node.op, position)
+                elif not position and node.output not in names:
+                    names.add(node.output)
+                    pending.append(node.output)
 
 
 class Graph:
@@ -66,7 +75,7 @@ class Graph:
         tensor = Tensor(name if self._counts[name] == 1 else f"{name}#{self._counts[name]}", dtype, source)
         if tensor.size <= (1 if dtype.inexact else limits.AXES) and not _LEARNED.search(name):  # Such as a shape.
             tensor.role = "constant"
-        if tensor.size == 1 and dtype.kind == "float":
+        if tensor.role == "constant" and tensor.size == 1 and dtype.kind == "float":
             value = float(decode(source.read(boxes.whole(tensor.shape), Fetcher()), dtype).item())
             if math.isinf(value) and (uses := set(users())) and all(use.is_harmless(value) for use in uses):
                 ops = words.listing(sorted({use.op for use in uses}))

@@ -5,6 +5,12 @@ from typing import Any
 
 from tensorcheck.core import limits
 from tensorcheck.core.errors import ReadError
+from tensorcheck.storage.stores import Region
+
+
+def read_json(region: Region, what: str) -> dict[str, Any]:
+    limits.check(f"the size of {what}", region.size, limits.JSON_HEADER_BYTES)
+    return parse_json(b"".join(region.chunks()), what)
 
 
 def parse_json(text: bytes, what: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from tensorcheck.core.errors import Missing, ReadError
 from tensorcheck.core.locations import Url
 from tensorcheck.core.tensor import ReadOptions, TensorFile
 from tensorcheck.formats.common import contents
-from tensorcheck.storage.stores import Region
+from tensorcheck.storage.stores import Region, open_store
 
 
 def account_for(file: TensorFile, name: str, region: Region, what: str = "") -> None:
@@ -34,3 +34,12 @@ def referenced_path(folder: str, name: str, top: str, options: ReadOptions) -> s
     if not (isinstance(path, Url) or os.path.isfile(path)):
         raise Missing(f"refers to the file {name}, which is missing")
     return path
+
+
+def open_part(file: TensorFile, path: str) -> Region:
+    """Another file that holds some of its values."""
+    try:
+        file.parts.append(store := open_store(path))
+    except (FileNotFoundError, Missing):
+        raise Missing(f"{os.path.basename(path)} is missing: the save or the copy did not finish") from None
+    return Region.of(store)

@@ -23,7 +23,7 @@ def readable_in(tensor: Tensor, tile: Shape) -> Source:
         is_cheap |= all(step >= length for step, length in zip(tile, source.shape, strict=True))
     else:
         chunk = map(min, source.grain or tile, source.shape)
-        is_cheap = math.prod(-(-length // step) for length, step in zip(chunk, tile, strict=True)) <= _MOST_INFLATIONS
+        is_cheap = math.prod(boxes.cells_per_axis(chunk, tile)) <= _MOST_INFLATIONS
     return source if is_cheap or tensor.gaps else Spilled(source)
 
 

@@ -10,6 +10,7 @@ from tensorcheck.core.dtypes import DTYPES, Array, DType
 from tensorcheck.core.errors import ReadError, cause_of
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.formats.common.members import open_part
 from tensorcheck.formats.common.pieces import Piece, Pieces
 from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.common.strided import checked_shape
@@ -92,11 +93,7 @@ class _Folder:
         if name.startswith("/") or ".." in name.split("/"):
             raise ReadError(f"the metadata names {name}, which is outside its folder")
         if name not in self._parts:
-            try:
-                self.file.parts.append(store := open_store(locations.join(self.file.path, name)))
-            except FileNotFoundError:
-                raise ReadError(f"{name} is missing: the save or the copy did not finish") from None
-            self._parts[name] = Region.of(store)
+            self._parts[name] = open_part(self.file, locations.join(self.file.path, name))
         return self._parts[name]
 
     def stored(self, info: Any) -> Region:

@@ -9,7 +9,7 @@ from tensorcheck.core import limits
 from tensorcheck.core.dtypes import DTYPES
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
-from tensorcheck.formats.common.headers import parse_json
+from tensorcheck.formats.common.headers import read_json
 from tensorcheck.formats.common.members import account_for
 from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.common.strided import checked_shape
@@ -95,8 +95,7 @@ class _Archive:
                 account_for(self.file, name, member)
 
     def _read_config(self, member: Region, folder: str, prefix: str) -> None:
-        limits.check("the size of the list of weights", member.size, limits.JSON_HEADER_BYTES)
-        entries = parse_json(b"".join(member.chunks()), "the list of weights").get("config")
+        entries = read_json(member, "the list of weights").get("config")
         if not isinstance(entries, dict):
             raise ReadError("corrupt: the list of weights has no entries")
         for name, entry in entries.items():

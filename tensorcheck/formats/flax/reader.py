@@ -8,8 +8,8 @@ from tensorcheck.core.boxes import Shape
 from tensorcheck.core.dtypes import DTYPES, DType
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.formats.common import contents
 from tensorcheck.formats.common.cursor import Cursor
-from tensorcheck.formats.common.members import account_for
 from tensorcheck.formats.common.numbers import HISTORIES, Numbers
 from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.common.strided import checked_shape, filling
@@ -51,7 +51,10 @@ class _Walk:
         elif isinstance(value, float):
             self.numbers.add(name, value, is_finite=cmath.isfinite(value), ends_history=ends_history)
         elif isinstance(value, Region):
-            account_for(self.file, name, value, "raw bytes")
+            if contents.suspicion("", value, value.read(0, contents.HEAD_BYTES)):
+                self.file.pass_over(name, "raw bytes, which may be numbers")
+            else:
+                self.file.skip(name, "text or an image")
         elif isinstance(value, str) and value.startswith(_ELSEWHERE):
             self.file.pass_over(name, "it is stored in a Zarr folder beside this file. Scan that too")
 
@@ -60,6 +63,8 @@ class _Walk:
             match self._inside(value):
                 case [float(real), float(imaginary)]:
                     self.numbers.add(name, real + imaginary, is_finite=cmath.isfinite(complex(real, imaginary)))
+                case _:
+                    raise ReadError("corrupt: it is not a complex number")
         elif isinstance(value, Extension) and value.code not in (_ARRAY, _SCALAR):
             self.file.pass_over(name, f"the msgpack extension {value.code} is not Flax's")
         else:

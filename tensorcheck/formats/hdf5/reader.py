@@ -91,11 +91,8 @@ class _Reader:
         if not virtual and conventions.is_placeholder(attributes, dataset):
             self.file.skip(found.name)
             return
-        if (
-            reason := "no dataspace"
-            if not virtual and dataset.shape is None
-            else conventions.disguised_as(found.name, attributes)
-        ):
+        has_space = virtual or dataset.shape is not None
+        if reason := conventions.disguised_as(found.name, attributes) if has_space else "no dataspace":
             self.file.skip(found.name, reason)
             return
         self.file.is_netcdf |= conventions.is_netcdf(attributes)

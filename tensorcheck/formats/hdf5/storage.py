@@ -72,7 +72,7 @@ def _source(
 
 
 def _chunks(dataset: Any, shape: Shape, chunk: Shape) -> list[Box] | None:
-    if dataset.get_num_chunks() >= math.prod(-(-length // step) for length, step in zip(shape, chunk, strict=True)):
+    if dataset.get_num_chunks() >= math.prod(boxes.cells_per_axis(shape, chunk)):
         return None
     corners: list[Shape] = []
     dataset.chunk_iter(lambda stored: corners.append(stored.chunk_offset))

@@ -124,6 +124,8 @@ class _Records:
             raise ReadError("corrupt: a variable lies outside its record")
         self.held = max(region.size - self.start - used + self.size, 0) // self.size if self.size else 0
         self.count = self.held if header.records is None else header.records
+        if header.records is None and self.size and region.size > self.start + self.held * self.size + 3:
+            self.count += 1  # The last one is cut.
         if self.size and self.count > self.held:  # The netCDF library would read zeros.
             raise truncated("the last record", self.start + (self.count - 1) * self.size + used, region.size)
         self.whole = None
@@ -133,8 +135,10 @@ class _Records:
 
     def uncounted(self) -> int:
         """The header is updated only at a sync. Zeros may be mere padding."""
-        end = self.start + self.count * self.size
-        return max(self.held - self.count, 0) if any(self.region.read(end, min(self.size, _SHORT_RECORD))) else 0
+        if self.held <= self.count:
+            return 0
+        rest = self.region.part(self.start + self.count * self.size)
+        return self.held - self.count if any(chunk.strip(b"\0") for chunk in rest.chunks()) else 0
 
     def source(self, variable: _Variable) -> Source:
         shape, raw = variable.fixed_shape, variable.raw

@@ -1,6 +1,7 @@
 """Finds the tensors of an ONNX model: initializers, and the attributes of nodes, in subgraphs and functions too."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -11,11 +12,11 @@ from tensorcheck.core.dtypes import DTYPES, FLOAT32, DType
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Source
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
-from tensorcheck.formats.common.graphs import Graph, Use, Users, Uses
-from tensorcheck.formats.common.members import referenced_path
+from tensorcheck.formats.common.graphs import Graph, Node, Use, Users, Uses
+from tensorcheck.formats.common.members import open_part, referenced_path
 from tensorcheck.formats.common.protobuf import Message
 from tensorcheck.formats.common.strided import Packed, checked_shape, filling
-from tensorcheck.storage.stores import Bytes, Region, open_store, truncated
+from tensorcheck.storage.stores import Bytes, Region, truncated
 
 _TYPES = {
     1: "float32",
@@ -97,7 +98,7 @@ class _Reader:
         self._parts: dict[str, Region] = {}
 
     def graph(self, graph: Message, prefix: str) -> None:
-        users = Users(graph, _Graph.NODES, _Node.INPUTS, _Node.OP)
+        users = Users(partial(_all_nodes, graph, _Graph.NODES))
         for tensor in graph.messages(_Graph.INITIALIZERS):
             name = tensor.text(_Tensor.NAME)
             self.tensor(tensor, prefix + name, partial(users.of, name))
@@ -106,7 +107,7 @@ class _Reader:
         self.nodes(graph, _Graph.NODES, prefix)
 
     def nodes(self, owner: Message, field: int, prefix: str) -> None:
-        users = Users(owner, field, _Node.INPUTS, _Node.OP)
+        users = Users(partial(_all_nodes, owner, field))
         for node in owner.messages(field):
             op, output = node.text(_Node.OP), next(node.texts(_Node.OUTPUTS), "")
             for attribute in node.messages(_Node.ATTRIBUTES):
@@ -127,16 +128,16 @@ class _Reader:
             self.graph(graph, f"{name}/")
         if _Attribute.FLOATS in attribute:
             floats = attribute.fixed(_Attribute.FLOATS)
-            self._add(name, FLOAT32, filling(floats, (floats.size // 4,), FLOAT32), users)
+            self.found.add(name, FLOAT32, filling(floats, (floats.size // 4,), FLOAT32), users)
         if _Attribute.FLOAT in attribute:
             source = filling(single := attribute.fixed(_Attribute.FLOAT), (), FLOAT32)
             if is_value or not np.isfinite(np.frombuffer(single.read(0, 4), "<f4")):
-                self._add(name, FLOAT32, source, users)
+                self.found.add(name, FLOAT32, source, users)
         for field in (_Attribute.INTEGER, _Attribute.INTEGERS):
             if is_value and field in attribute:
                 values = attribute.integers(field, _INT64)
                 shape, dtype = values.shape if field == _Attribute.INTEGERS else (), DTYPES["int64"]
-                self._add(name, dtype, filling(Region.of(Bytes(values.tobytes())), shape, dtype), users)
+                self.found.add(name, dtype, filling(Region.of(Bytes(values.tobytes())), shape, dtype), users)
 
     def sparse(self, sparse: Message, name: str) -> None:
         if values := self.tensor(sparse.message(_Tensor.VALUES), name, list):
@@ -156,9 +157,6 @@ class _Reader:
         except ReadError as error:  # One damaged tensor must not hide the others.
             self.file.fail(name, str(error))
             return None
-        return self._add(name, dtype, source, users)
-
-    def _add(self, name: str, dtype: DType, source: Source, users: Uses) -> Tensor:
         return self.found.add(name, dtype, source, users)
 
     def _bytes_of(self, stored: Message, dtype: DType, shape: Shape) -> Region:
@@ -181,12 +179,20 @@ class _Reader:
             raise ReadError("corrupt: the place of its external data is not valid")
         if name not in self._parts:
             path = referenced_path(locations.parent(self.file.path), name, self.file.path, self.options)
-            self.file.parts.append(store := open_store(path))
-            self._parts[name] = Region.of(store)
+            self._parts[name] = open_part(self.file, path)
         offset, length = map(int, numbers)
         if offset + length > self._parts[name].size:
             raise truncated(name, offset + length, self._parts[name].size)
         return self._parts[name].part(offset, length)
+
+
+def _all_nodes(owner: Message, field: int) -> Iterator[Node]:
+    """A subgraph sees the values of the graphs around it."""
+    for node in owner.messages(field):
+        yield Node(node.text(_Node.OP), list(node.texts(_Node.INPUTS)), next(node.texts(_Node.OUTPUTS), ""))
+        for attribute in node.messages(_Node.ATTRIBUTES):
+            for graph in _each(attribute, _Attribute.GRAPHS):
+                yield from _all_nodes(graph, _Graph.NODES)
 
 
 def _each(attribute: Message, fields: tuple[int, int]) -> list[Message]:

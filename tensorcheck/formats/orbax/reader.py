@@ -3,20 +3,21 @@
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorcheck.core import boxes, extras, limits, locations
+from tensorcheck.core import boxes, extras, limits, locations, words
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import DTYPES, Array
-from tensorcheck.core.errors import ReadError, UnknownFormat
+from tensorcheck.core.errors import UNFINISHED, ReadError, UnknownFormat
 from tensorcheck.core.locations import Url, without_secrets
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
-from tensorcheck.formats.common.headers import parse_json
+from tensorcheck.formats.common.headers import read_json
 from tensorcheck.formats.common.members import account_for
 from tensorcheck.formats.common.roles import role_of
 from tensorcheck.formats.common.strided import checked_shape
@@ -26,8 +27,9 @@ from tensorcheck.storage.folders import Tree
 from tensorcheck.storage.stores import Region, glance_at, kept_open, open_store
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
-_DATABASE = re.compile(r"(ocdbt\.process_\w+/)?(d/\w+|manifest\.\w+)$")
-_UNFINISHED = ".orbax-checkpoint-tmp"
+_DATABASE = re.compile(r"(ocdbt\.process_\w+/)?(d/[0-9a-f]+|manifest\.(ocdbt|[0-9a-f]{16}))$")
+_CHUNK = re.compile(r"c|(c[./])?\d+([./]\d+)*")
+_TEMPORARY = ".orbax-checkpoint-tmp"
 
 
 class _Place(NamedTuple):
@@ -48,7 +50,7 @@ def read_folder(file: TensorFile, options: ReadOptions) -> None:
     extras.require("tensorstore", "orbax", "Orbax", UnknownFormat)
     if isinstance(file.path, Url) and not file.path.startswith(("gs://", "http")):
         raise UnknownFormat("Orbax is read from a disk, gs:// or the web. Download it first")
-    if _UNFINISHED in (folder := file.path if isinstance(file.path, Url) else os.path.abspath(file.path)):
+    if _TEMPORARY in (folder := file.path if isinstance(file.path, Url) else os.path.abspath(file.path)):
         raise ReadError("its save did not finish, as the name of its folder shows")
     file.parts.append(tree := Tree(file.path))
     root, promised = _Place(folder, MANIFEST in tree.files), _promised(file, METADATA in tree.files)
@@ -56,26 +58,34 @@ def read_folder(file: TensorFile, options: ReadOptions) -> None:
         keys = [key.decode() for key in _store(root).list().result()] if root.is_database else tree.files
     drivers = {name: _DRIVERS[last] for name, last in map(os.path.split, keys) if last in _DRIVERS}
     limits.check("the number of tensors", len(drivers), limits.TENSORS)
+    chunks = {key: name for key in keys if (name := _array_of(key, drivers)) is not None}
+    counts = Counter(chunks.values())
     for name in sorted(drivers):
         try:
-            _add(file, root._replace(name=name, driver=drivers[name], has_every_chunk=promised.has_every_chunk))
+            place = root._replace(name=name, driver=drivers[name], has_every_chunk=promised.has_every_chunk)
+            _add(file, place, counts[name])
         except ReadError as error:  # One damaged array must not hide the others.
             file.fail(name, str(error))
     for name in promised.texts:
         file.skip(name, "text")
-    _account_for_the_rest(file, options, [key for key in tree.files if key.partition("/")[0] not in drivers])
+    _account_for_the_rest(file, options, [key for key in tree.files if key not in chunks])
     known = {*drivers, *(tensor.name for tensor in file.tensors)}
     for name in promised.arrays:
         if name not in known:
-            file.fail(name, f"{METADATA} lists it, but it is gone. Finish the download or the copy")
+            file.fail(name, f"{METADATA} lists it, but it is gone. {UNFINISHED}")
+
+
+def _array_of(key: str, arrays: Collection[str]) -> str | None:
+    """The one whose chunk it is."""
+    parts = key.split("/")
+    splits = (("/".join(parts[:depth]), "/".join(parts[depth:])) for depth in range(len(parts)))
+    return next((name for name, rest in splits if name in arrays and _CHUNK.fullmatch(rest)), None)
 
 
 def _promised(file: TensorFile, has_metadata: bool) -> _Promised:
     if not has_metadata:
         return _Promised([], [], False)
-    store = open_store(locations.join(file.path, METADATA))
-    limits.check(f"the size of {METADATA}", store.size, limits.JSON_HEADER_BYTES)
-    metadata = parse_json(store.read(0, store.size), METADATA)
+    metadata = read_json(Region.of(open_store(locations.join(file.path, METADATA))), METADATA)
     promised = _Promised([], [], metadata.get("store_array_data_equal_to_fill_value") is True)
     try:
         for leaf in metadata["tree_metadata"].values():
@@ -89,9 +99,8 @@ def _promised(file: TensorFile, has_metadata: bool) -> _Promised:
 
 def _account_for_the_rest(file: TensorFile, options: ReadOptions, keys: list[str]) -> None:
     """Older releases keep small values in a msgpack file."""
-    arrays = tuple(f"{tensor.name}/" for tensor in file.tensors if "/" in tensor.name)
     for key in keys:
-        if not (_DATABASE.match(key) or key.startswith(arrays)):
+        if not (_DATABASE.match(key) or os.path.basename(key) in _DRIVERS):
             region = Region.of(glance_at(locations.join(file.path, key)))
             if key == "checkpoint":
                 FLAX.module("reader").read(file, region, options)
@@ -99,13 +108,17 @@ def _account_for_the_rest(file: TensorFile, options: ReadOptions, keys: list[str
                 account_for(file, key, region)
 
 
-def _add(file: TensorFile, place: _Place) -> None:
+def _add(file: TensorFile, place: _Place, stored_chunks: int) -> None:
     array = _open(place)
     if (dtype := DTYPES.get(array.dtype.name)) is None:
         raise ReadError(f"the dtype {array.dtype.name} is not supported")
     shape, chunk = checked_shape(array.shape), tuple(array.chunk_layout.read_chunk.shape or ())
     limits.check("the size of a chunk", dtype.bytes_for(math.prod(chunk)), 2 * limits.CHUNK_BYTES)
     name = place.name or file.stem
+    total = math.prod(boxes.cells_per_axis(shape, array.chunk_layout.write_chunk.shape or ()))
+    if stored_chunks < total and not place.has_every_chunk:
+        absent = f"{total - stored_chunks:,} of {words.count(total, 'chunk')} absent"
+        file.notes.append(f"{file.path}: {name} has {absent}, which count as zeros")
     file.tensors.append(Tensor(name, dtype, _Array(place, shape, chunk, dtype.storage), role_of(name, shape)))
 
 
@@ -117,7 +130,7 @@ def _worded() -> Iterator[None]:
     except ValueError as error:
         cause = without_secrets(str(error).partition(" [")[0])
         if "NOT_FOUND" in cause:
-            raise ReadError(f"a part is missing. Finish the download or the copy ({cause})") from None
+            raise ReadError(f"a part is missing. {UNFINISHED} ({cause})") from None
         raise ReadError(f"tensorstore cannot read it ({cause})") from None
 
 

@@ -12,6 +12,7 @@ from tensorcheck.storage.stores import Bytes, Region, truncated
 
 Span = tuple[int, int]
 
+_TOO_MANY_OBJECTS = f"the pickle has more objects than the limit of {limits.PICKLE_OBJECTS:,}"
 _LARGE_BYTES = 1 << 12  # Larger bytes stay in the file, as a Region.
 
 
@@ -134,7 +135,7 @@ class _Machine:
         """Pushes a new container. An Object takes the memory of three plain ones."""
         self.made += weight
         if self.made > limits.PICKLE_OBJECTS:
-            raise ReadError(f"the pickle has more objects than the limit of {limits.PICKLE_OBJECTS:,}")
+            raise ReadError(_TOO_MANY_OBJECTS)
         self.stack.append(value)
 
     def push(self, value: Any) -> None:
@@ -171,7 +172,7 @@ class _Machine:
     def put(self, index: int) -> None:
         self.memo[index] = self.stack[-1]
         if len(self.memo) > limits.PICKLE_OBJECTS:
-            self.make(None, len(self.memo))
+            raise ReadError(_TOO_MANY_OBJECTS)
 
     def get(self, width: int) -> None:
         start = self.stream.tell() - 1

@@ -12,6 +12,7 @@ from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Source
 from tensorcheck.core.tensor import Role, Tensor, TensorFile
 from tensorcheck.formats.common.cursor import Cursor
+from tensorcheck.formats.common.members import open_part
 from tensorcheck.formats.common.pieces import Piece, Pieces
 from tensorcheck.formats.common.protobuf import Message, varint
 from tensorcheck.formats.common.roles import role_of
@@ -19,7 +20,7 @@ from tensorcheck.formats.common.strided import filling
 from tensorcheck.formats.tensorflow import types
 from tensorcheck.formats.tensorflow.objects import Variable, variables_of
 from tensorcheck.formats.tensorflow.table import read_table, unmasked
-from tensorcheck.storage.stores import Bytes, Region, open_store, truncated
+from tensorcheck.storage.stores import Bytes, Region, truncated
 
 _OBJECT_GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -59,12 +60,7 @@ class _Bundle:
 
     def _open(self, ending: str) -> Region:
         name = self.file.path.rpartition("/")[2][: -len(".index")] + ending
-        try:
-            store = open_store(locations.join(locations.parent(self.file.path), name))
-        except FileNotFoundError:
-            raise ReadError(f"the shard {name} is missing. Finish the download or the copy") from None
-        self.file.parts.append(store)
-        return Region.of(store)
+        return open_part(self.file, locations.join(locations.parent(self.file.path), name))
 
     def _entry(self, key: bytes) -> Message:
         if key not in self.table:

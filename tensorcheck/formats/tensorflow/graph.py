@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from tensorcheck.core.dtypes import DType
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.source import Source
 from tensorcheck.core.tensor import TensorFile
-from tensorcheck.formats.common.graphs import Graph, Users
+from tensorcheck.formats.common.graphs import Graph, Node, Users
 from tensorcheck.formats.common.protobuf import Message
 from tensorcheck.formats.common.strided import Strided, filling
 from tensorcheck.formats.tensorflow import types
@@ -60,9 +61,16 @@ def read(file: TensorFile, region: Region) -> None:
             _add_constants(found, function, _Graph.FUNCTION_NODES, f"{name}/")
 
 
+def _nodes(owner: Message, field: int) -> Iterator[Node]:
+    """An input is a node's name, and which of its outputs."""
+    for node in owner.messages(field):
+        inputs = [name.partition(":")[0] for name in node.texts(_Node.INPUTS) if not name.startswith("^")]
+        yield Node(node.text(_Node.OP), inputs, node.text(_Node.NAME))
+
+
 def _add_constants(found: Graph, owner: Message, field: int, prefix: str) -> set[str]:
     """Returns the ops of all nodes."""
-    users, ops = Users(owner, field, _Node.INPUTS, _Node.OP), set()
+    users, ops = Users(partial(_nodes, owner, field)), set()
     for node in owner.messages(field):
         ops.add(op := node.text(_Node.OP))
         for attribute in node.messages(_Node.ATTRIBUTES) if op.endswith("Const") else ():

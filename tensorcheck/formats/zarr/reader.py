@@ -16,7 +16,7 @@ import numpy as np
 from tensorcheck.core import boxes, extras, limits, locations, words
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import DTYPES
-from tensorcheck.core.errors import ReadError, UnknownFormat, why_unreadable
+from tensorcheck.core.errors import UNFINISHED, ReadError, UnknownFormat, why_unreadable
 from tensorcheck.core.locations import Url
 from tensorcheck.core.tensor import Gaps, Labels, ReadOptions, Tensor, TensorFile
 from tensorcheck.formats.common import records
@@ -75,20 +75,30 @@ def _read_store(
             node, keys = _open(folder, inner), homes[inner]
             is_array = hasattr(node, "shape")
             labels[name if is_array or inner else ""] = _labels_of(node)
+            chunks = {key: stamp for key, stamp in keys.items() if is_array and _is_chunk_of(node, key)}
             if is_array:
-                _add(file, name, Chunks(folder, inner, node), node, keys, options)
+                _add(file, name, Chunks(folder, inner, node), node, chunks, options)
             else:
                 promised = [listed for listed in _consolidated(folder, inner) if listed not in homes]
                 homes |= {listed: {} for listed in promised}
                 pending += promised
             if all(os.path.join(inner, marker) in files for marker in ("zarr.json", ".zarray")):
                 file.pass_over(name, "it is also an array of Zarr 2, and only that of Zarr 3 is read")
-            strays = [key for key in keys if not (is_array and _CHUNK_KEY.fullmatch(key))]
-            _account_for_strays(file, folder, inner, strays)
+            others = [key for key in keys if key not in chunks]
+            if is_array and (misnamed := [key for key in others if _CHUNK_KEY.fullmatch(key)]):
+                file.pass_over(name, f"its metadata has no place for the chunks {words.listing(misnamed, most=2)}")
+                others = [key for key in others if not _CHUNK_KEY.fullmatch(key)]
+            _account_for_strays(file, folder, inner, others)
         except Unsupported as error:
             file.pass_over(name, str(error))
         except Exception as error:  # One damaged array must not hide the others.
             file.fail(name, why_unreadable(error))
+
+
+def _is_chunk_of(array: Any, key: str) -> bool:
+    """Whether it is a key that readers ask for."""
+    cell = tuple(map(int, re.findall(r"\d+", key))) if array.shape else ()
+    return len(cell) == len(array.shape) and key == array.metadata.encode_chunk_key(cell)
 
 
 def _is_web(root: Root) -> bool:
@@ -99,7 +109,7 @@ def _open(folder: Root, inner: str) -> Any:
     try:
         return open_node(folder, inner)
     except FileNotFoundError:
-        raise ReadError("it is gone, or has lost its metadata. Finish the download or the copy") from None
+        raise ReadError(f"it is gone, or has lost its metadata. {UNFINISHED}") from None
 
 
 def _listing(file: TensorFile) -> Keys:
@@ -175,7 +185,7 @@ def _add(file: TensorFile, name: str, whole: Chunks, array: Any, keys: Keys, opt
             paths = (os.path.join(whole.inner, key) for key in keys)
             file.checksums |= {path: found for path in paths if (found := region_of(whole.root, path).checksum)}
         for key, stamp in keys.items():
-            if stamp.size == 0 and _CHUNK_KEY.fullmatch(key):
+            if stamp.size == 0:
                 raise ReadError(f"its chunk {key} is empty: its writer was killed, or the disk was full")
         whole.stored = _stored(keys, whole.shape, unit)
     dimensions = array.attrs.get("_ARRAY_DIMENSIONS") or getattr(array.metadata, "dimension_names", None)
@@ -200,7 +210,7 @@ def _add(file: TensorFile, name: str, whole: Chunks, array: Any, keys: Keys, opt
             tensor.gaps = Gaps(absent, fill, first, are_values=are_values, may_be_values=True)
         file.tensors.append(tensor)
     if whole.stored is not None and are_values:
-        total = math.prod(-(-length // step) for length, step in zip(whole.shape, unit, strict=True))
+        total = math.prod(boxes.cells_per_axis(whole.shape, unit))
         absent_chunks = f"{total - len(whole.stored):,} of {words.count(total, 'chunk')} absent"
         file.notes.append(
             f"{file.path}: {name} has {absent_chunks}, which count as its fill value {array.fill_value or 0}"
@@ -234,7 +244,7 @@ def _asked_for(folder: Url, array: Any, unit: Shape) -> Keys:
     """A web server's index, if it has one, gives no sizes, and is no proof that a chunk is absent."""
     from tensorcheck.storage.remote.http import sizes_of
 
-    counts = [-(-length // step) for length, step in zip(array.shape, unit, strict=True)]
+    counts = boxes.cells_per_axis(array.shape, unit)
     limits.check("the number of chunks to ask a web server for", math.prod(counts), 100 * limits.TENSORS)
     keys = [array.metadata.encode_chunk_key(cell) for cell in product(*map(range, counts))]
     sizes = sizes_of([folder.child(key) for key in keys])
@@ -243,10 +253,7 @@ def _asked_for(folder: Url, array: Any, unit: Shape) -> Keys:
 
 def _stored(keys: Collection[str], shape: Shape, unit: Shape) -> list[Box] | None:
     """The boxes that have a file, or None if all do."""
-    numbered = (re.findall(r"\d+", key) for key in keys if _CHUNK_KEY.fullmatch(key))
-    cells = sorted(
-        {tuple(map(int, numbers))[: len(shape)] for numbers in numbered if len(numbers) == len(shape) or not shape}
-    )
+    cells = sorted(tuple(map(int, re.findall(r"\d+", key)))[: len(shape)] for key in keys)
     whole = [tuple(slice(at * n, (at + 1) * n) for at, n in zip(cell, unit, strict=True)) for cell in cells]
     parts = [part for box in whole if (part := boxes.overlap(box, boxes.whole(shape))) is not None]
     return None if boxes.size_of(parts) == math.prod(shape) else parts

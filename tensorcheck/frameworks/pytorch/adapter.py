@@ -2,12 +2,14 @@
 
 import gc
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from types import ModuleType
-from typing import Any, Self
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple, Self
 from weakref import WeakSet
 
 import torch
@@ -28,6 +30,11 @@ from tensorcheck.frameworks.pytorch.sites import Sites
 Function = Callable[..., Any]
 
 
+class _Update(NamedTuple):
+    frame: FrameType  # That of the call to step().
+    optimizer: int
+
+
 class PyTorch:
     def __init__(self, listener: Listener, *, fill_empty: bool, is_late: bool) -> None:
         """It `is_late` if the program may have made its models already."""
@@ -36,6 +43,7 @@ class PyTorch:
         self.blame = Blame(listener, self.sites)
         self.harm = Harm(listener, self.blame, self.modules)
         self.screen = Screen(listener, self.blame, fill_empty=fill_empty, on_leaving=self._note_leaving)
+        self._updates: list[_Update] = []
         self._undo = ExitStack()
         self._process, self._thread = os.getpid(), threading.get_ident()
         self._skipped_for: Sighting | None = None
@@ -127,6 +135,7 @@ class PyTorch:
             self.harm.check_model(self.modules.name(module))
         name = self.modules.names[module]
         if is_outermost:
+            self._end_failed_updates()
             if private.is_inferring() or not module.training:
                 self.listener.inference_began(name.number)
             self.harm.check_state()
@@ -184,16 +193,30 @@ class PyTorch:
 
     def _begin_update(self, optimizer: Any, *arguments: object) -> None:
         if self._is_ours():
+            self._end_failed_updates()
+            self._updates.append(_Update(sys._getframe(1), id(optimizer)))
             self.sites.updates += 1
             if self.sites.updates == 1:  # Optimizers and scalers wrap each other.
                 self.listener.update_began(id(optimizer))
 
     def _end_update(self, optimizer: Any, *arguments: object) -> None:
-        if self._is_ours():
-            self.sites.updates -= 1
-            self.harm.check_state(optimizer)
-            if not self.sites.updates:
-                self.listener.update_ended(id(optimizer))
+        if self._is_ours() and self._updates:
+            self._end_failed_updates()
+            self._leave_update(optimizer)
+
+    def _leave_update(self, optimizer: Any = None) -> None:
+        update = self._updates.pop()
+        self.sites.updates -= 1
+        self.harm.check_state(optimizer)
+        if not self.sites.updates:
+            self.listener.update_ended(update.optimizer)
+
+    def _end_failed_updates(self) -> None:
+        """No hook runs after a step that raises, and a program may catch that and go on."""
+        if self._updates and threading.get_ident() == self._thread:
+            running = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+            while self._updates and self._updates[-1].frame not in running:
+                self._leave_update()
 
     def _scale(self, scale: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.blame.is_scaling = self.blame.is_scaled = scaler.is_enabled()

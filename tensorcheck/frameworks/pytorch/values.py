@@ -54,7 +54,7 @@ def is_dispatching(kind: Any) -> bool:
 
 
 def parts(tensor: Any) -> list[Any]:
-    """The plain tensors of real floats that hold its values. None if there is nothing to read."""
+    """The plain tensors of real floats that hold its values. There may be none."""
     if is_dispatching(type(tensor)):
         names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
         inner = (getattr(tensor, name) for name in names)
@@ -83,7 +83,8 @@ def kinds_in(part: Any) -> list[Kind]:
     low, high = map(float, widened(part).aminmax())
     if math.isnan(high):
         return [kind for kind in KINDS if where(part, kind).any()]
-    return [kind for kind in KINDS if (kind, True) in (("+inf", high == math.inf), ("-inf", low == -math.inf))]
+    is_present: dict[Kind, bool] = {"+inf": high == math.inf, "-inf": low == -math.inf}
+    return [kind for kind in KINDS if is_present.get(kind)]
 
 
 def where(part: Any, kind: Kind) -> Any:

@@ -9,6 +9,8 @@ from tensorcheck.core.source import Extent, Fetcher, Source
 from tensorcheck.core.tensor import Tensor
 from tensorcheck.formats.common.spill import readable_in
 
+_MOST_BYTES = 16 << 20  # Of a block across two memory orders. Its side is the length of each read.
+
 
 class Gap(NamedTuple):
     """Where neither tensor stores anything, one value stands for all."""
@@ -42,7 +44,8 @@ def _gap(a: Tensor, b: Tensor, cells: Sequence[Box]) -> Gap | None:
     assert a.gaps and b.gaps
     fill, size = a.gaps.fill, a.size - boxes.size_of(cells)
     is_equal = (a.dtype, fill.tobytes()) == (b.dtype, b.gaps.fill.tobytes())
-    if not size or (is_equal and fill == fill and not (a.gaps.are_values and fill)):
+    is_counted = fill != fill or (a.gaps.are_values and fill != 0)
+    if not size or (is_equal and not is_counted):
         return None
     return Gap(tuple(slice(at, at + 1) for at in boxes.first_outside(cells, a.shape)), size)
 
@@ -52,7 +55,8 @@ class Pair(Source):
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
         self.a, self.b, self.shape = a.source, b.source, a.shape
-        self._tile = boxes.common_tile(self.a.tile, self.b.tile)
+        itemsize = max(a.dtype.storage.itemsize, b.dtype.storage.itemsize, 4)
+        self._tile = boxes.common_tile(self.a.tile, self.b.tile, _MOST_BYTES // itemsize)
         self._cells: list[Box] | None = None  # If both have gaps, those that hold all the rest.
         self.gap: Gap | None = None
         self._has_a_blocks = self._tile == self.a.tile and not a.gaps

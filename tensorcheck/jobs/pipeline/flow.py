@@ -59,10 +59,11 @@ class Flow:
     dense_size: int | None = None
     keeps: Keeps = Keeps.CODES
     converts: bool = False  # Whether it will be written in another format.
+    is_pinned: bool = False  # Whether it is tied to an excluded name, and so must not change.
 
     @staticmethod
-    def of(each: Selected, *, converts: bool = False) -> "Flow":
-        return Flow(each, each.tensor.dtype, each.tensor.missing, converts=converts)
+    def of(each: Selected, *, converts: bool = False, is_pinned: bool = False) -> "Flow":
+        return Flow(each, each.tensor.dtype, each.tensor.missing, converts=converts, is_pinned=is_pinned)
 
     @property
     def tensor(self) -> Tensor:

@@ -92,7 +92,7 @@ class _Run:
         self.destination, self.selected = destination, inputs.selected()
         self.tied = _tied_to_excluded(self.selected, inputs)
         converts = {file: destination.converts(file) for file in inputs.files}
-        flows = [Flow.of(each, converts=converts[each.file]) for each in self.selected if each not in self.tied]
+        flows = [Flow.of(each, converts=converts[each.file], is_pinned=each in self.tied) for each in self.selected]
         self.pipeline = Pipeline(flows, settings, engine)
         self.errors: list[Item] = inputs.refusals(self.selected)
         self.failures: dict[Tensor, str] = {}
@@ -103,10 +103,6 @@ class _Run:
 
     def attempt(self, paths: Sequence[str]) -> None:
         destination = self.destination
-        if self.selected and not self.pipeline.flows:
-            self.errors.append(
-                failed(None, None, "nothing to change: every tensor is excluded, or tied to one that is")
-            )
         if self.errors or having(Fate.FAILED, self.inputs.others()):
             return
         places = places_for(destination, paths, self.inputs)
@@ -168,13 +164,13 @@ class _Run:
             body = body._replace(
                 totals=listing.totals(self.examined), files=listing.file_entries(inputs.files, self.examined)
             )
-        excuse = "the pipeline stopped before it" if self.examined is None else "tied to an excluded name"
+        excuse = "the pipeline stopped before it" if self.examined is None else ""
         inventory = inputs.inventory(pipeline.readings.visited, self.failures, excuse) + self.errors
         notes = [
             *notes,
             *inputs.notes,
             *unselected_note(inputs.names, sum(len(each.names) for each in self.selected)),
-            *(f"{each.tensor.name} is left out, as it is tied to an excluded name" for each in self.tied),
+            *(f"{each.tensor.name} is only checked, as it is tied to an excluded name" for each in self.tied),
             *(note for outcome in outcomes for note in outcome.notes),
             *(self.outputs.notes if self.outputs else ()),
         ]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tensorcheck.checks.table import conclude, judge
+from tensorcheck.checks.table import judge
 from tensorcheck.core.report import Finding
 from tensorcheck.jobs.pipeline.flow import Flow, Question
 from tensorcheck.jobs.pipeline.readings import Readings
@@ -56,7 +56,7 @@ class Pipeline:
 
     def add_findings(self, findings: Sequence[Finding]) -> None:
         self.findings += findings
-        if not conclude("", None, (), findings, (), self.settings.policy).ok:
+        if any(finding.severity == "error" or self.settings.policy.strict for finding in findings):
             raise Stopped
 
     def _begin(self, step: Step, context: Context) -> Sequence[Step]:

@@ -86,7 +86,7 @@ class Changing(Step):
 
     def chosen(self, flows: Sequence[Flow], context: Context) -> list[Flow]:
         reasons = {flow: self.reason_to_leave(flow, context.settings) for flow in flows}
-        _refuse_quantized([flow.tensor for flow in flows], context.label)
+        _refuse_quantized([flow.tensor for flow in flows if not flow.is_pinned], context.label)
         if all(reasons.values()):
             what = "; ".join(sorted(set(filter(None, reasons.values()))))
             raise NothingToChange(f"{context.label} has nothing to change. What was selected is {what}")
@@ -94,6 +94,8 @@ class Changing(Step):
 
     def reason_to_leave(self, flow: Flow, settings: Settings) -> str | None:
         role = flow.tensor.role
+        if flow.is_pinned:
+            return "tied to an excluded name"
         if role == "index":
             return "an index, which never changes"
         if role == "encoding":
@@ -102,8 +104,8 @@ class Changing(Step):
             return "integer or bool, which a clip leaves alone"
         if flow.each.opted_in:
             return None
-        if role == "coordinate":
-            return "a coordinate, which its exact name in --include adds"
+        if role in ("coordinate", "constant"):
+            return f"a {role}, which its exact name in --include adds"
         if role == "counter" or (role == "optimizer" and not flow.dtype.inexact):
             return "a counter, which its exact name in --include adds"
         if settings.everything:

@@ -164,7 +164,13 @@ class _Curve:
             if behind[earlier] > behind[base] + pause:
                 break
             base = earlier if behind[earlier] < behind[base] else base
-        outside = (self.peak > self.peak[base] + math.log(_HEALTHY)) & (self.absmax >= floor)
+        outside = (self.peak > self.peak[base] + np.log(_HEALTHY * self._drift(base))) & (self.absmax >= floor)
         onset = int(outside.argmax()) if outside[: end + 1].any() else end
         before, after = float(self.sizes[:onset].max()), float(self.sizes[end])
         return Rise(self.series, self.measure, int(self.positions[onset]), int(self.positions[end]), before, after)
+
+    def _drift(self, base: int) -> Array | float:
+        """A parameter that began at zero may move away in proportion to the steps."""
+        if not self.series.is_learned or self.series.role != "data" or self.clock[base] <= 0:
+            return 1
+        return np.maximum(self.clock / self.clock[base], 1)

@@ -14,9 +14,9 @@ from urllib3.exceptions import HTTPError, LocationValueError, MaxRetryError, Pro
 
 from tensorcheck.core import limits
 from tensorcheck.core.errors import Missing, ReadError, cause_of
-from tensorcheck.core.locations import Url
+from tensorcheck.core.locations import Url, without_login
 from tensorcheck.storage.remote import store
-from tensorcheck.storage.remote.store import ATTEMPTS, CHANGED, DENIED, PAGE, RemoteStore, Transient
+from tensorcheck.storage.remote.store import ATTEMPTS, CHANGED, DENIED, PAGE, SHORT, RemoteStore, Transient
 
 TIMEOUT = 30  # Seconds of silence.
 _LONGEST_WAIT = 60  # Seconds, whatever Retry-After asks for.
@@ -60,7 +60,7 @@ def _netrc_login(host: str) -> str | None:
 
 def _send(url: Url, headers: Mapping[str, str]) -> Any:
     """urllib3 passes the login on only to the same origin."""
-    address = re.sub(r"(?<=://)[^/]*@", "", url.address, count=1)
+    address = without_login(url.address)
     parts = urllib.parse.urlsplit(address)
     proxy = None if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies().get(parts.scheme)
     login = _login_in(url.address) or _netrc_login(parts.hostname or "")
@@ -126,7 +126,7 @@ def _cause(error: BaseException) -> str:
         return "timed out"
     if inner is not None and inner.strerror:
         return cause_of(inner)
-    return "too many redirects" if "redirect" in str(reason) else "the server sent fewer bytes than were asked for"
+    return "too many redirects" if "redirect" in str(reason) else SHORT
 
 
 class _Part(NamedTuple):
@@ -145,7 +145,7 @@ def _part(url: Url, wanted: str, most: int) -> _Part:
         if response.status == 206 and found:
             length = min(int(found[2]) + 1 - int(found[1]), most)
             if length <= 0 or len(data := response.read(length, decode_content=False)) < length:
-                raise Transient("the server sent fewer bytes than were asked for")
+                raise Transient(SHORT)
             return _Part(int(found[1]), data, None if found[3] == "*" else int(found[3]), version)
         is_small = response.status == 200 and (response.length_remaining or 0) <= _SMALL
         if is_small and len(data := response.read(_SMALL + 1)) <= _SMALL and not response.read(1):

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tensorcheck.core import extras
+from tensorcheck.core import extras, limits
 from tensorcheck.core.errors import Missing, ReadError, cause_of
 from tensorcheck.core.locations import Url
 from tensorcheck.core.source import Store
-from tensorcheck.storage.remote.store import CHANGED, DENIED, RemoteStore, Transient, with_retries
+from tensorcheck.storage.remote.store import CHANGED, DENIED, SHORT, RemoteStore, Transient, with_retries
 
 T = TypeVar("T")
 
@@ -30,10 +30,9 @@ def attempt(call: Callable[[], T]) -> T:
             raise ReadError(f"{DENIED} ({cause_of(error)})") from None
         if name == "NoCredentialsError":
             raise ReadError("no credentials were found. For a public bucket, set FSSPEC_S3_ANON=true") from None
-        # These come after the library's own retries.
-        raise (ReadError if "Connect" in name or isinstance(error, ValueError) else Transient)(
-            cause_of(error)
-        ) from None
+        if "Connect" in name or isinstance(error, ValueError):  # These come after the library's own retries.
+            raise ReadError(cause_of(error)) from None
+        raise Transient(cause_of(error)) from None
 
 
 def filesystem(url: Url) -> tuple[Any, str]:
@@ -95,7 +94,9 @@ def download(url: Url, most: int) -> bytes:
 
         return http.download(url, most)[1]
     system, path = filesystem(url)
-    return with_retries(lambda: attempt(lambda: bytes(system.cat_file(path))))
+    data = with_retries(lambda: attempt(lambda: bytes(system.cat_file(path))))
+    limits.check("the size of the object", len(data), most)
+    return data
 
 
 def _stamp(info: dict[str, Any]) -> tuple[int, str | None]:
@@ -114,7 +115,7 @@ class BucketObject(RemoteStore):
         if len(data) > len(buffer):
             raise ReadError("the server ignores Range requests. Download the file first")
         if len(data) < len(buffer):
-            raise Transient("the server sent fewer bytes than were asked for")
+            raise Transient(SHORT)
         buffer[:] = data
 
     def check_unchanged(self) -> None:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 ATTEMPTS = 4
 PAUSE = 0.1  # Seconds, which grow with each attempt.
 CHANGED = "the object changed while it was read. Try again when its writer has finished"
+SHORT = "the server sent fewer bytes than were asked for"
 DENIED = "access was denied. Check your credentials"
 PAGE = 1 << 14
 _MOST_PAGES = 2048

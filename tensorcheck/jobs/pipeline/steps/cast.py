@@ -64,4 +64,4 @@ class Cast(Changing):
         may_change = flow.converts or tensor.packing or is_default  # The writer then declares the new one.
         if not may_change or not target.in_numpy or target.kind == "bool":
             raise UsageError(f"{target} cannot hold {flow.name}'s fill value. Pass --exclude {shlex.quote(flow.name)}")
-        return np.array([target.lowest or target.largest], target.storage)
+        return np.full(flow.missing.size, target.lowest or target.largest, target.storage)

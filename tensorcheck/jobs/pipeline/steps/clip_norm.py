@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorcheck.checks.changes import BrokenNorm, Flushed
 from tensorcheck.core import boxes, wide, words
-from tensorcheck.core.boxes import Box
+from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.errors import UsageError
 from tensorcheck.core.wide import Norm
@@ -128,7 +128,7 @@ class ClipNorm(Changing):
             raise UsageError(f"{flow.name} ({shape}) has no axes {list(self.axes)}. Choose tensors with --include")
         if len(axes := tuple(sorted({axis % rank for axis in self.axes}))) < len(self.axes):
             raise UsageError(f"the axes {list(self.axes)} repeat")
-        if flow.tensor.gaps and not flow.tensor.gaps.are_values:
+        if flow.tensor.unwritten:
             raise UsageError(
                 f"{flow.name} is only partly written, so its slices have no norm. Leave it out with --exclude"
             )
@@ -149,15 +149,19 @@ def _holds_whole_slices(group: Group) -> bool:
     if axes is None or flow.stands_for:
         return False
     shape, tile = flow.tensor.shape, flow.source().tile
-    if all(tile[axis] >= shape[axis] for axis in axes):
+    if _spans(tile, shape, axes):
         return True
     return not flow.tile and flow.tensor.size > _MOST_SLICES * math.prod(shape[axis] for axis in axes)
+
+
+def _spans(tile: Shape, shape: Shape, axes: Axes) -> bool:
+    return all(tile[axis] >= shape[axis] for axis in axes)
 
 
 def _clipped(flow: Flow, group: Group, fit: Fit | None, context: Context) -> Flow:
     if fit is None:
         axes, shape, tile = group.axes or (), flow.tensor.shape, flow.source().tile
-        if any(tile[axis] < shape[axis] for axis in axes):
+        if not _spans(tile, shape, axes):
             tile = boxes.tile_of(shape, 8, tuple(length if axis in axes else 1 for axis, length in enumerate(shape)))
         changed = flow.changed(group, partial(_clip_slices, flow.dtype, axes, group.bound))
         return replace(changed, tile=tile, positional=True)

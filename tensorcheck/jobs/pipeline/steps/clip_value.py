@@ -89,7 +89,8 @@ class _KeepsRange(Step):
 
     def _is_narrowed(self, flow: Flow) -> bool:
         old = self.clipped_as.get(flow.each, flow.dtype)
-        return flow.dtype is not old and flow.dtype.bits <= old.bits and flow.dtype.kind != "complex"
+        may_round = flow.dtype.bits <= old.bits or not flow.dtype.inexact
+        return flow.dtype is not old and may_round and flow.dtype.kind != "complex"
 
     def run(self, flows: Sequence[Flow], context: Context) -> Process:
         narrowed = list(filter(self._is_narrowed, flows))
