@@ -173,4 +173,4 @@ class _Curve:
         """A parameter that began at zero may move away in proportion to the steps."""
         if not self.series.is_learned or self.series.role != "data" or self.clock[base] <= 0:
             return 1
-        return np.maximum(self.clock / self.clock[base], 1)
+        return np.asarray(np.maximum(self.clock / self.clock[base], 1))
