@@ -76,6 +76,15 @@ def test_every_file_that_matlab_wrote_for_scipy(cli):
     """SciPy ships them, of many releases and both byte orders. It refuses a few itself."""
     paths = sorted(Path(scipy.io.matlab.__file__).parent.glob("tests/data/test*.mat"))
     assert len(paths) > 80
-    for path in paths:
-        outcome = cli("scan", path)
-        assert outcome.code == 0 or "nothing to check" in outcome.said, (path.name, outcome.said)
+    outcome = cli("scan", *paths)
+    assert (outcome.code, outcome.report["errors"]) == (0, [])
+
+
+def test_damage_that_crashes_scipy_is_an_error_of_that_file_alone(cli):
+    """The type of the values is made one that does not exist."""
+    for name in "abc":
+        scipy.io.savemat(f"{name}.mat", {"x": np.array([1, np.nan])})
+    sound = Path("b.mat").read_bytes()
+    Path("b.mat").write_bytes(sound[:-24] + bytes([200, 200]) + sound[-22:])
+    outcome = cli("scan", ".")
+    assert ([each["file"] for each in outcome.report["errors"]], outcome.totals["nan"]) == (["b.mat"], 2)

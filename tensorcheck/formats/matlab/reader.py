@@ -1,93 +1,57 @@
-"""Reads a MATLAB file through SciPy, which loads it whole. Names are MATLAB's own, such as `run.trials{2}`."""
+"""Reads a MATLAB file through SciPy, in a process of its own, since a damaged file can crash SciPy."""
 
-import math
-import warnings
-from collections.abc import Iterator
-from typing import Any
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from contextlib import suppress
 
-import numpy as np
-
-from tensorcheck.core import extras, limits
+from tensorcheck.core import extras
 from tensorcheck.core.errors import ReadError, UnknownFormat
 from tensorcheck.core.tensor import ReadOptions, TensorFile
-from tensorcheck.formats import memory
-from tensorcheck.formats.common.matlab_names import Name, indices
-from tensorcheck.formats.common.roles import role_of
-from tensorcheck.frameworks.sparse import is_sparse
-from tensorcheck.storage.stores import Region
+from tensorcheck.storage.stores import Region, kept_open
+
+_turn = threading.Lock()
+
+
+class _Loader:
+    """It serves all files of a job."""
+
+    def __init__(self) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.loader"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        )
+
+    def load(self, path: str, region: Region) -> TensorFile | ReadError:
+        assert self.process.stdin and self.process.stdout
+        pickle.dump((path, region), self.process.stdin)
+        self.process.stdin.flush()
+        answer: TensorFile | ReadError = pickle.load(self.process.stdout)
+        return answer
+
+    def __del__(self) -> None:
+        self.process.kill()
+        with suppress(OSError):
+            self.process.communicate()
+
+
+_loader = kept_open(_Loader)
 
 
 def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
-    """MATLAB stores whole doubles as small integers. SciPy restores their class only by dropping imaginary parts."""
-    scipy_io = extras.require("scipy.io", "matlab", "a MATLAB file before version 7.3", UnknownFormat)
-    values = _load(scipy_io, region, as_declared=False)
-    if whole := [name for name, value in values.items() if type(value) is np.ndarray and value.dtype.kind in "iu"]:
-        declared = _load(scipy_io, region, as_declared=True)
-        values |= {name: declared[name] for name in whole}
-    for name, value in values.items():
-        _add(file, name, value)
-
-
-def _load(scipy_io: Any, region: Region, *, as_declared: bool) -> dict[Name, Any]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    extras.require("scipy", "matlab", "a MATLAB file before version 7.3", UnknownFormat)
+    with _turn:
         try:
-            _check_listing(scipy_io, region)
-            variables = scipy_io.loadmat(region.stream(eager=True), mat_dtype=as_declared)
-        except ReadError:
-            raise
-        except MemoryError:
-            raise ReadError("it does not fit in memory. Save it again with -v7.3, which is streamed") from None
-        except Exception as error:  # SciPy has many, for damaged files.
-            raise ReadError(f"truncated or corrupt: SciPy cannot read it ({error})") from error
-    found: dict[Name, Any] = {}
-    for key, value in variables.items():
-        for name, leaf in _leaves(Name(key, key), value, 0) if not key.startswith("__") else ():
-            found[name] = leaf
-            limits.check("the number of cells", len(found), limits.TENSORS)
-    return found
-
-
-def _check_listing(scipy_io: Any, region: Region) -> None:
-    try:
-        listed = scipy_io.whosmat(region.stream())
-    except TypeError:  # An object has no shape.
-        return
-    sizes = [math.prod(shape) for _, shape, kind in listed if kind != "sparse"]
-    limits.check("the number of values", sum(sizes), limits.MATLAB_VALUES)
-    if len({name for name, _, _ in listed}) < len(listed):
-        raise ReadError("two variables have the same name, and only the last would load")
-
-
-def _leaves(name: Name, value: Any, depth: int) -> Iterator[tuple[Name, Any]]:
-    limits.check("the depth of nesting", depth, limits.NESTING)
-    is_plain = type(value).__name__ in ("ndarray", "MatlabObject")
-    if is_plain and value.dtype.names:
-        for at, index in indices(value.shape):
-            for key in value.dtype.names:
-                yield from _leaves(name.field(key, at if value.size > 1 else ""), value[index][key], depth + 1)
-    elif is_plain and value.dtype.kind == "O":
-        for at, index in indices(value.shape):
-            yield from _leaves(name.cell(at), value[index], depth + 1)
-    elif value is not None:
-        yield name, value
-
-
-def _add(file: TensorFile, name: Name, value: Any) -> None:
-    kind = type(value).__name__
-    if isinstance(value, str):  # SciPy puts its complaint in the place of a variable.
-        file.fail(name.dotted, f"corrupt: SciPy cannot read it ({value})")
-    elif kind == "MatlabFunction":
-        file.skip(name.dotted, "a function handle")
-    elif kind == "MatlabOpaque":
-        file.pass_over(name.dotted, "an object such as a table, which is not looked into. Save its values as matrices")
-    elif is_sparse(value):
-        for tensor in memory.sparse_tensors(name.dotted, value):
-            tensor.aliases = (name.slashed + tensor.name.removeprefix(name.dotted),)
-            file.tensors.append(tensor)
-    elif value.dtype.kind in "SU" or not value.size:
-        file.skip(name.dotted, "text" if value.size else "")
-    else:
-        tensor = memory.tensor_of(name.dotted, value)
-        tensor.role, tensor.aliases = role_of(tensor.name, tensor.shape), tuple({name.slashed} - {name.dotted})
-        file.tensors.append(tensor)
+            answer = _loader().load(file.path, region)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            _loader.cache_clear()  # type: ignore[attr-defined]
+            raise ReadError("SciPy crashed on it: it is corrupt, or does not fit in memory") from None
+    if isinstance(answer, ReadError):
+        raise answer
+    file.tensors += answer.tensors
+    file.others += answer.others

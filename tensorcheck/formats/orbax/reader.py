@@ -54,8 +54,7 @@ def read_folder(file: TensorFile, options: ReadOptions) -> None:
         raise ReadError("its save did not finish, as the name of its folder shows")
     file.parts.append(tree := Tree(file.path))
     root, promised = _Place(folder, MANIFEST in tree.files), _promised(file, METADATA in tree.files)
-    with _worded():
-        keys = [key.decode() for key in _store(root).list().result()] if root.is_database else tree.files
+    keys = _keys_in(root) if root.is_database else tree.files
     drivers = {name: _DRIVERS[last] for name, last in map(os.path.split, keys) if last in _DRIVERS}
     limits.check("the number of tensors", len(drivers), limits.TENSORS)
     chunks = {key: name for key in keys if (name := _array_of(key, drivers)) is not None}
@@ -135,24 +134,39 @@ def _worded() -> Iterator[None]:
 
 
 @kept_open
-def _store(root: _Place) -> Any:
+def _context() -> Any:
+    """Its cache is for the database's index."""
     import tensorstore
 
-    folder = root.folder
-    base = folder.child("").address if isinstance(folder, Url) else {"driver": "file", "path": f"{folder}/"}
-    spec = {"driver": "ocdbt", "base": base} if root.is_database else base
-    context = tensorstore.Context({"cache_pool": {"total_bytes_limit": 16 << 20}})  # For the database's index.
-    return tensorstore.KvStore.open(spec, context=context).result()
+    return tensorstore.Context({"cache_pool": {"total_bytes_limit": 16 << 20}})
+
+
+def _store_spec(place: _Place) -> Any:
+    inner = f"{place.name}/".lstrip("/")
+
+    def plain(path: str) -> Any:
+        if isinstance(place.folder, Url):
+            return place.folder.child(path).address
+        return {"driver": "file", "path": f"{place.folder}/{path}"}
+
+    return {"driver": "ocdbt", "base": plain(""), "path": inner} if place.is_database else plain(inner)
+
+
+def _keys_in(database: _Place) -> list[str]:
+    import tensorstore
+
+    with _worded():
+        store = tensorstore.KvStore.open(_store_spec(database), context=_context()).result()
+        return [key.decode() for key in store.list().result()]
 
 
 @kept_open
 def _open(place: _Place) -> Any:
     import tensorstore
 
-    spec = {"driver": place.driver, "fill_missing_data_reads": not place.has_every_chunk}
+    spec = {"driver": place.driver, "kvstore": _store_spec(place), "fill_missing_data_reads": not place.has_every_chunk}
     with _worded():
-        store = _store(_Place(place.folder, place.is_database)) / f"{place.name}/".lstrip("/")
-        return tensorstore.open(spec, kvstore=store, open=True, read=True).result()
+        return tensorstore.open(spec, context=_context(), open=True, read=True).result()
 
 
 class _Array(Source):
