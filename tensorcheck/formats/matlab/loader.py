@@ -22,7 +22,7 @@ from tensorcheck.storage.stores import Region, open_handles
 
 def serve() -> None:
     warnings.simplefilter("ignore")
-    while sys.stdin.buffer.peek(1):
+    while True:  # Until the pipe closes.
         path, region = pickle.load(sys.stdin.buffer)
         answer: TensorFile | ReadError
         try:

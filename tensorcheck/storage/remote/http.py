@@ -1,5 +1,6 @@
 """Ranges over HTTP. fsspec's own reads hide the status and the ETag, which show an ignored range or a new object."""
 
+import io
 import netrc
 import re
 import urllib.parse
@@ -23,6 +24,7 @@ _LONGEST_WAIT = 60  # Seconds, whatever Retry-After asks for.
 _CONNECTIONS, _REDIRECTS = 32, 10
 _RETRIED = (408, 429, *range(500, 600))
 _NO_RANGES = "the server ignores Range requests, so the file would have to be downloaded whole. Download it first"
+_PIECE = 1 << 19  # urllib3 copies what it reads, which is cheap while that stays in the cache.
 _SMALL = 1 << 20  # Up to this size, a server may send the whole object instead.
 
 
@@ -133,26 +135,33 @@ class _Part(NamedTuple):
     """What a response holds of an object."""
 
     start: int
-    data: bytes
+    stop: int
     size: int | None  # The object's. A server need not say.
     version: str | None
+    body: Any
 
 
-def _part(url: Url, wanted: str, most: int) -> _Part:
+@contextmanager
+def _part(url: Url, wanted: str) -> Iterator[_Part]:
     with get(url, {"Range": f"bytes={wanted}"}) as response:
         version = response.headers.get("ETag") or response.headers.get("Last-Modified")
         found = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("Content-Range", ""))
-        if response.status == 206 and found:
-            length = min(int(found[2]) + 1 - int(found[1]), most)
-            if length <= 0 or len(data := response.read(length, decode_content=False)) < length:
-                raise Transient(SHORT)
-            return _Part(int(found[1]), data, None if found[3] == "*" else int(found[3]), version)
         is_small = response.status == 200 and (response.length_remaining or 0) <= _SMALL
-        if is_small and len(data := response.read(_SMALL + 1)) <= _SMALL and not response.read(1):
-            return _Part(0, data, len(data), version)
-        if response.headers.get("Content-Type", "").startswith("text/html"):
+        if response.status == 206 and found:
+            yield _Part(int(found[1]), int(found[2]) + 1, None if found[3] == "*" else int(found[3]), version, response)
+        elif is_small and len(data := response.read(_SMALL + 1)) <= _SMALL and not response.read(1):
+            yield _Part(0, len(data), len(data), version, io.BytesIO(data))
+        elif response.headers.get("Content-Type", "").startswith("text/html"):
             raise ReadError("an HTML page, not the data. Check the address and your access")
-        raise ReadError(_NO_RANGES)
+        else:
+            raise ReadError(_NO_RANGES)
+
+
+def _fill(body: Any, buffer: memoryview) -> None:
+    while buffer:
+        if not (done := body.readinto(buffer[:_PIECE])):
+            raise Transient(SHORT)
+        buffer = buffer[done:]
 
 
 class HttpObject(RemoteStore):
@@ -165,24 +174,27 @@ class HttpObject(RemoteStore):
     def _probe(self) -> tuple[int, object, bytes]:
         """A ranged GET, since a signed URL allows no HEAD."""
         with suppress(_NothingThere):
-            first = _part(self.url, f"0-{PAGE - 1}", PAGE)
-            if first.start:
-                raise ReadError(_NO_RANGES)
-            size = _part(self.url, "-1", 1).start + 1 if first.size is None else first.size
-            return size, first.version, first.data[:PAGE]
+            with _part(self.url, f"0-{PAGE - 1}") as first:
+                if first.start:
+                    raise ReadError(_NO_RANGES)
+                _fill(first.body, memoryview(head := bytearray(min(first.stop, PAGE))))
+            if first.size is not None:
+                return first.size, first.version, bytes(head)
+            with _part(self.url, "-1") as last:
+                return last.stop, first.version, bytes(head)
         return 0, None, b""
 
     def request(self, offset: int, buffer: memoryview) -> None:
         """A server may send less than the range, and say so."""
         while buffer:
-            part = _part(self.url, f"{offset}-{offset + len(buffer) - 1}", len(buffer))
-            if part.size not in (None, self.size) or part.version != self.version:
-                raise ReadError(CHANGED)
-            if not part.start <= offset < part.start + len(part.data):
-                raise ReadError("the server sent another range than the one asked for")
-            data = memoryview(part.data)[offset - part.start :][: len(buffer)]
-            buffer[: len(data)] = data
-            offset, buffer = offset + len(data), buffer[len(data) :]
+            with _part(self.url, f"{offset}-{offset + len(buffer) - 1}") as part:
+                if part.size not in (None, self.size) or part.version != self.version:
+                    raise ReadError(CHANGED)
+                if not (0 <= offset - part.start <= _SMALL and offset < part.stop):
+                    raise ReadError("the server sent another range than the one asked for")
+                _fill(part.body, memoryview(bytearray(offset - part.start)))
+                _fill(part.body, buffer[: part.stop - offset])
+            offset, buffer = part.stop, buffer[part.stop - offset :]
 
     def check_unchanged(self) -> None:
         """Every response was held to the version, if the server gives one."""
