@@ -102,16 +102,20 @@ class Fetcher:
         self.runs[checksum] = run.extended(data[run.stop - first :], checksum.modulus)
         return data[start - first :]
 
+    def lend(self, size: int) -> Array:
+        """The buffer itself, to be filled. Fresh memory would have to be zeroed by the system."""
+        if size > len(self._buffer):
+            # Some CPUs copy at a third of their speed unless source and destination are aligned alike.
+            memory = np.empty(size + 2 * PAGE, np.uint8)
+            self._buffer = memory[-memory.__array_interface__["data"][0] % PAGE :]
+        self._store = self.decoded = None  # It may be a view of the buffer.
+        return self._buffer[:size]
+
     def _fill(self, store: Store, start: int, stop: int) -> None:
         if self._expected and self._expected[0] is store and 2 * (stop - start) <= store.read_ahead:
             stop = max(stop, min(start + store.read_ahead, self._expected[2]))
         start -= start % store.alignment
-        if stop - start > len(self._buffer):
-            # Some CPUs copy at a third of their speed unless source and destination are aligned alike.
-            memory = np.empty(stop - start + 2 * PAGE, np.uint8)
-            self._buffer = memory[-memory.__array_interface__["data"][0] % PAGE :]
-        self._store = self.decoded = None  # It may be a view of the buffer.
-        store.read_into(start, self._buffer[: stop - start].data)
+        store.read_into(start, self.lend(stop - start).data)
         self._store, self._start, self._stop = store, start, stop
 
 

@@ -174,7 +174,7 @@ def test_ggml_equals_its_twin(kernel, size):
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8", "c16"])
-@pytest.mark.parametrize("shape", [(2, 3), (33, 70), (5, 1, 40, 3)])
+@pytest.mark.parametrize("shape", [(2, 3), (33, 70), (600, 130), (5, 1, 40, 3)])
 def test_fortran_order_is_turned(kernel, dtype, shape):
     values = np.random.default_rng(0).integers(0, 200, shape).astype(dtype)
     assert flat(np.asfortranarray(values)).tobytes() == values.tobytes()

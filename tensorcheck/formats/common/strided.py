@@ -139,10 +139,10 @@ class Strided(Source):
             fetcher.fetch_summing(self.checksum, int(offsets), int(offsets) + self.raw.itemsize)
         for axis in outer:
             offsets = offsets[..., None] + np.arange(shape[axis]) * self.strides[axis]
-        out = np.empty([shape[axis] for axis in order], self.raw)
-        if kernels.active.gather(descriptor.number, offsets.reshape(-1), out.reshape(-1).view(np.uint8)) < offsets.size:
+        data = fetcher.lend(math.prod(shape) * self.raw.itemsize)
+        if kernels.active.gather(descriptor.number, offsets.reshape(-1), data) < offsets.size:
             return None  # An ordinary read will say why.
-        out = out.transpose(np.argsort(order))
+        out: Array = np.ndarray([shape[axis] for axis in order], self.raw, data).transpose(np.argsort(order))
         return out if self.raw.names else to_native(out)
 
 

@@ -14,16 +14,17 @@ KERNEL void unshuffle(const u8 *planes, u8 *out, size_t count, int size) {
     else interleave(planes, out, count, size);
 }
 
-/* Square by square, through a buffer, so that every cache line is used whole, whatever the strides. */
+/* Patch by patch, through a buffer, so that memory is read and written in long runs. Its rows are padded, or a
+   column's items would all compete for one place in the cache. */
 KERNEL void transpose_items(const char *restrict x, char *restrict out, size_t rows, size_t width, int size) {
-    enum { SIDE = 32, WIDEST = 16 };
-    char square[SIDE][SIDE * WIDEST];
-    for (size_t top = 0; top < rows; top += SIDE)
-        for (size_t left = 0; left < width; left += SIDE) {
-            const size_t down = MIN(rows - top, SIDE), across = MIN(width - left, SIDE);
-            for (size_t i = 0; i < down; i++)
-                for (size_t j = 0; j < across; j++) memcpy(square[j] + i * size, x + ((top + i) * width + left + j) * size, size);
-            for (size_t j = 0; j < across; j++) memcpy(out + ((left + j) * rows + top) * size, square[j], down * size);
+    enum { DOWN = 128, RUN = 512, PADDING = 64 };
+    char patch[DOWN][RUN + PADDING];
+    for (size_t top = 0; top < rows; top += DOWN)
+        for (size_t left = 0; left < width; left += RUN / size) {
+            const size_t down = MIN(rows - top, DOWN), across = MIN(width - left, (size_t)(RUN / size));
+            for (size_t i = 0; i < down; i++) memcpy(patch[i], x + ((top + i) * width + left) * size, across * size);
+            for (size_t j = 0; j < across; j++)
+                for (size_t i = 0; i < down; i++) memcpy(out + ((left + j) * rows + top + i) * size, patch[i] + j * size, size);
         }
 }
 
