@@ -104,10 +104,8 @@ class _Bundle:
         else:
             dtype, shape = types.dtype_of(code), types.shape_of(entry.message(_Entry.SHAPE))
             source = self._sliced(key, entry, dtype, shape) if _Entry.SLICES in entry else self._whole(entry, dtype)
-            aliases, role = (
-                tuple(sorted({*spellings, variable.name} - {name, ""})),
-                "data" if is_weight else _role(path, variable, shape),
-            )
+            aliases = tuple(sorted({*spellings, variable.name} - {name, ""}))
+            role: Role = "data" if is_weight else _role(path, variable, shape)
             self.file.tensors.append(Tensor(name, dtype, source, role, aliases=aliases, key=text))
 
     def _whole(self, entry: Message, dtype: DType) -> Source:

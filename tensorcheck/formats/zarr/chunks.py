@@ -60,7 +60,7 @@ def _array_metadata(root: Root, inner: str) -> dict[str, Any] | None:
 
 def _open_array(zarr: Any, place: Any, described: dict[str, Any]) -> Any:
     """A type that the package lacks, such as bfloat16, is read as its bits."""
-    codecs = list(_codec_names({key: described.get(key) for key in ("codecs", "compressor", "filters")}))
+    codecs = list(_codec_names([described.get(key) for key in ("codecs", "compressor", "compressors", "filters")]))
     if any(name.rpartition(".")[2] == "pickle" for name in codecs):
         raise ReadError("its codec is pickle, which would run code from the file")
     key = "dtype" if "dtype" in described else "data_type"
@@ -87,10 +87,12 @@ def _bits_of(fill: Any, dtype: DType) -> int | None:
 
 
 def _codec_names(metadata: Any) -> Iterator[str]:
+    """And all other text in their settings, however deep."""
     if isinstance(metadata, dict):
-        yield from (str(metadata[key]) for key in ("id", "name") if key in metadata)
         metadata = list(metadata.values())
-    for item in metadata if isinstance(metadata, list | tuple) else ():
+    elif isinstance(metadata, str):
+        yield metadata
+    for item in metadata if isinstance(metadata, list) else ():
         yield from _codec_names(item)
 
 

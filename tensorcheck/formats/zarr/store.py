@@ -12,7 +12,7 @@ from tensorcheck.formats.zarr.roots import Root, fetch
 _THREADS = ThreadPoolExecutor(32)
 
 
-class ReadOnly(Store):
+class ReadOnly(Store):  # type: ignore[misc]
     supports_writes = supports_deletes = supports_partial_writes = supports_listing = False
 
     def __init__(self, root: Root) -> None:
@@ -35,7 +35,7 @@ class ReadOnly(Store):
     def _refuse(self, *arguments: Any) -> Any:
         raise NotImplementedError("it is only read, key by key")
 
-    set = set_partial_values = delete = list = list_prefix = list_dir = _refuse  # type: ignore[assignment]
+    set = set_partial_values = delete = list = list_prefix = list_dir = _refuse
 
 
 def _slice(request: Any) -> slice | None:
