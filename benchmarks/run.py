@@ -212,12 +212,22 @@ def modules(folder, rounds):
 
 
 def trace(folder, rounds):
-    heading("parameters", "a plain step", "traced", "under detect_anomaly")
+    heading("parameters", "a plain step", "traced", "with `--guard`", "outside `--steps`", "under detect_anomaly")
     for width, depth in (64, 2), (256, 4):
-        parameters, plain, *others = map(
-            float, subprocess.check_output(peer("traced_step", str(width), str(depth))).split()
-        )
+        printed = subprocess.check_output(peer("traced_step", str(width), str(depth), str(2 * rounds)))
+        parameters, plain, *others = map(float, printed.split())
         row(f"{parameters / 1e6:.1f}M", f"{plain * 1000:.0f} ms", *(f"{each / plain:.2f}×" for each in others))
+    heading("workload", "a plain step", "traced")
+    for title, arguments in {
+        "A NumPy heat solver, 512×512": ["heat_solver", "512"],
+        "The same with a quarter-width corner of NaN gaps": ["heat_solver", "512", "1"],
+        "The same, 10×10, without gaps": ["heat_solver", "10"],
+        "A Python loop over 1,000 scalars": ["scalar_loop"],
+        "A jitted Flax and Optax step, width 512": ["flax_training", "512"],
+        "The same, width 64": ["flax_training", "64"],
+    }.items():
+        plain, traced = map(float, subprocess.check_output(peer("traced_workload", *arguments)).split())
+        row(title, f"{plain * 1000:.2g} ms", f"{traced / plain:.2f}×")
 
 
 def scale(folder, rounds):

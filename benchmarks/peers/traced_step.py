@@ -1,10 +1,11 @@
-"""Prints the median seconds of a transformer's training step: plain, traced, and under detect_anomaly."""
+"""Prints the median seconds of a transformer's training step: plain, and in each way of watching it."""
 
 import contextlib
 import statistics
 import sys
 import time
 import warnings
+from functools import partial
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from torch import nn
 import tensorcheck
 
 VOCABULARY, BATCH, LENGTH = 1000, 8, 64
-width, depth = map(int, sys.argv[1:])
+width, depth, rounds = map(int, sys.argv[1:])
 layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
 embed, body, head = nn.Embedding(VOCABULARY, width), nn.TransformerEncoder(layer, depth), nn.Linear(width, VOCABULARY)
 model = nn.ModuleList([embed, body, head])
@@ -30,10 +31,17 @@ def step():
     return time.perf_counter() - start
 
 
+WAYS = [
+    contextlib.nullcontext,
+    tensorcheck.trace,
+    partial(tensorcheck.trace, guard=True),
+    partial(tensorcheck.trace, steps=range(1)),
+    torch.autograd.detect_anomaly,
+]
 warnings.simplefilter("ignore")
-times = {way: [] for way in (contextlib.nullcontext, tensorcheck.trace, torch.autograd.detect_anomaly)}
-for _ in range(8):
+times = {way: [] for way in WAYS}
+for _ in range(rounds):
     for way, taken in times.items():
         with way():
-            taken += [step() for _ in range(6)][1:]
+            taken += [step() for _ in range(7)][2:]  # The first steps run under the full tracer.
 print(sum(each.numel() for each in model.parameters()), *map(statistics.median, times.values()))

@@ -7,15 +7,14 @@ from typing import Any, Self
 
 from tensorcheck.api.result import Report, public
 from tensorcheck.core.errors import NumericsError, TensorcheckError
-from tensorcheck.features.trace.job import Tracing
-from tensorcheck.features.trace.request import Request, fit_types
+from tensorcheck.features.trace.block import Block
+from tensorcheck.features.trace.request import Request
 from tensorcheck.report import problems, render
 from tensorcheck.report.page import ViewOptions
-from tensorcheck.runtime import Runtime
 
 
 class trace:
-    """Finds where the NaN and Inf of the PyTorch code in its block are born.
+    """Finds where the NaN and Inf of the code in its block are born.
 
     It raises NumericsError at the first one that does harm, or with `keep_going` at the end of the block. So it does
     if a module's output would overflow a type in `fits`. `report` has the details.
@@ -23,35 +22,27 @@ class trace:
     """
 
     def __init__(self, fits: Iterable[Any] = (), keep_going: bool = False, **flags: Any) -> None:
-        self._request = Request([dtype.name for dtype in fit_types(fits)], keep_going, **flags)
-        self._begin()
-
-    def _begin(self) -> None:
-        self._tracing = Tracing(self._request, Runtime(), self._failure)
+        self._block = Block(Request(fits, keep_going, **flags), self._failure)
         self._raised: NumericsError | None = None
 
     @property
     def report(self) -> Report:
         """So far, or of the whole block once it has ended."""
-        return public(self._tracing.report())
+        return public(self._block.report())
 
     def _failure(self) -> NumericsError:
         self._raised = NumericsError(render("text", self.report, ViewOptions()).removeprefix("FAILED  ").rstrip())
         return self._raised
 
     def __enter__(self) -> Self:
-        self._begin()
-        self._tracing.__enter__()
+        self._block.begin()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._tracing.__exit__()
         was_stopped = error is not None and error is self._raised
-        is_explained = self._tracing.build_report(error, was_stopped=was_stopped)
         self._raised = None  # Its traceback holds the program's tensors.
+        is_explained = self._block.end(error, was_stopped=was_stopped)
         if error is not None and not is_explained:
-            if not was_stopped:
-                self._tracing.broke(f"the block raised {type(error).__name__}")
             return
         report = self.report
         if report.failures:

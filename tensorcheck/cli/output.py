@@ -88,6 +88,8 @@ def reporting(command: click.Command) -> click.Command:
                 if debug or (output == "text" and not further):
                     raise
                 report = Report(command.name or "", None, [failed(None, None, without_secrets(str(error)))])
+            if report is None:  # Another process reports.
+                return 0
             for format, path in further:
                 report = _write_report_file(format, path, report, options)
         _print(output, report, options)

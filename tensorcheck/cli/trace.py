@@ -1,10 +1,7 @@
 """tensorcheck trace"""
 
-import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import click
@@ -12,10 +9,10 @@ import click
 from tensorcheck.cli import options
 from tensorcheck.cli.output import reporting
 from tensorcheck.core.errors import UsageError
-from tensorcheck.features.trace import job
+from tensorcheck.features.trace import job, ranks
+from tensorcheck.features.trace.job import Program
 from tensorcheck.features.trace.request import Request, fit_types, for_this_rank
 from tensorcheck.features.trace.results import Trace
-from tensorcheck.features.trace.script import Program
 from tensorcheck.report import Report
 from tensorcheck.runtime import Runtime
 
@@ -31,32 +28,19 @@ def _steps(text: str) -> range:
 
 class _OnEachRank(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
-        ctx.params["further"] = [(kind, for_this_rank(path)) for kind, path in ctx.params["further"]]
+        """With {rank} in a path, each rank has a report of its own. Otherwise one speaks for all on this machine."""
+        paths = [path for _, path in ctx.params["further"]] + [ctx.params["capture"] or ""]
+        alone = ctx.meta["reports_alone"] = ranks.local_ranks() < 2 or any("{rank}" in path for path in paths)
+        ctx.params["further"] = [
+            (kind, for_this_rank(path, is_shared=not alone)) for kind, path in ctx.params["further"]
+        ]
         return super().invoke(ctx)
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """By descriptor, for C libraries and child processes too. Exit handlers run after the report."""
-
-    def point_at(descriptor: int) -> None:
-        sys.stdout.flush()
-        os.dup2(descriptor, 1)
-
-    kept = os.dup(1)
-    point_at(2)
-    try:
-        yield
-    finally:
-        point_at(kept)
-        os.close(kept)
-        click.get_current_context().call_on_close(lambda: point_at(2))
 
 
 @reporting
 @click.command(
     "trace",
-    short_help="Find the op, line and step at which a PyTorch program's NaN is born.",
+    short_help="Find the op, line and step at which a program's NaN is born.",
     cls=_OnEachRank,
     context_settings={"allow_interspersed_args": False},
 )
@@ -72,11 +56,21 @@ def _stdout_to_stderr() -> Iterator[None]:
 @click.option("--steps", type=options.Parsed("FIRST:STOP", _steps), help="Check, and dump, only these steps.")
 @click.option("--fill-empty", is_flag=True, help="Fill uninitialised memory with NaN, to find who reads it.")
 @click.option("--keep-going", is_flag=True, help="Do not stop at the first harm.")
+@click.option(
+    "--first-step", type=click.IntRange(0), default=0, metavar="N", help="Count steps from N, as your log does."
+)
+@click.option("--guard", is_flag=True, help="Check a PyTorch run once a step, and replay only a step that goes bad.")
+@click.option(
+    "--capture", metavar="FOLDER", help="With --guard, save the bad step's inputs, the weights and the report."
+)
+@click.option("--pdb", is_flag=True, help="Open the debugger where the first harm is seen.")
 @options.force
 def command(
     runtime: Runtime, target: str, arguments: tuple[str, ...], is_module: bool, fits: str | None, **flags: Any
-) -> Report[Trace]:
-    """Run a PyTorch program unedited, and name the origin of a NaN or Inf that does harm. All after SCRIPT is its own.
+) -> Report[Trace] | None:
+    """Run a NumPy, PyTorch or JAX program unedited, and name the origin of a NaN or Inf that does harm.
+
+    All after SCRIPT is the script's own.
 
     \b
     Examples:
@@ -84,6 +78,6 @@ def command(
       tensorcheck trace --fits fp16 -m package.infer
       tensorcheck trace --dump outputs.safetensors infer.py
     """
-    is_for_machines = click.get_current_context().params["output"] != "text"
-    with _stdout_to_stderr() if is_for_machines else nullcontext():
-        return job.run(Request(fits=fits or (), **flags), Program(target, arguments, is_module), runtime)
+    context = click.get_current_context()
+    program = Program(target, arguments, is_module, context.params["output"] != "text", context.meta["reports_alone"])
+    return job.run(Request(fits=fits or (), **flags), program, runtime)

@@ -100,6 +100,8 @@ class Finding(NamedTuple):
     @property
     def allow_words(self) -> Sequence[str]:
         """The most specific words that accept this finding in --allow GLOB:WORD."""
+        if self.line:
+            return [str(self.line)]
         if not self.kinds or self.rule.name != "nonfinite":
             return [self.rule.name]
         if {"+inf", "-inf"} <= set(self.kinds):

@@ -55,6 +55,8 @@ class PolicyRule(NamedTuple):
 def allowed_by(word: str) -> Sequence[str]:
     """The rule names and kinds of NaN or Inf that one word of an `allow`, such as "inf" or "unwritten", accepts."""
     word = word.lower()
+    if word.isdecimal():  # A line of a traced program.
+        return (str(int(word)),)
     if word in KINDS:
         return KINDS[word]
     from tensorcheck.policy.catalog import all_rules
@@ -158,7 +160,8 @@ class Policy(NamedTuple):
             return False
         usable = [rule for rule in self.rules if rule.allow and not (rule.in_file and finding.is_asked_by_flag)]
         allowed = {word for rule in usable if self._covers_finding(rule, finding) for word in rule.allow}
-        return finding.rule.name in allowed or (bool(finding.kinds) and allowed >= set(finding.kinds))
+        is_named = finding.rule.name in allowed or str(finding.line) in allowed
+        return is_named or (bool(finding.kinds) and allowed >= set(finding.kinds))
 
     def is_failed_by(self, finding: Finding) -> bool:
         return (finding.severity == "error" or self.strict) and not self.accepts(finding)

@@ -10,7 +10,7 @@ from tensorcheck.tracing.events import Cause, Kind
 from tensorcheck.tracing.masks import Masks
 from tensorcheck.tracing.values import Call, Operand, Values
 
-_MOST_SHOWN = 4  # Operands.
+MOST_SHOWN = 4  # Operands.
 _OVERWRITTEN = "…"
 
 
@@ -30,15 +30,17 @@ def numbers_at(operands: Sequence[Operand], shape: Sequence[int], index: tuple[i
 
 def shown(operands: Sequence[Operand], numbers: Sequence[Any] | None) -> list[str]:
     if numbers is not None:
-        return [_number(number) for number in numbers]
+        return [shown_number(number) for number in numbers]
     arrays = [_range(each.as_read) for each in operands if each.array and each.array.parts()]
-    listed = arrays[:_MOST_SHOWN] + [_OVERWRITTEN] * (len(arrays) > _MOST_SHOWN)
-    return listed + [_number(each.number) for each in operands if not math.isfinite(each.number)]
+    listed = arrays[:MOST_SHOWN] + [_OVERWRITTEN] * (len(arrays) > MOST_SHOWN)
+    return listed + [shown_number(each.number) for each in operands if not math.isfinite(each.number)]
 
 
-def _number(number: Any) -> str:
+def shown_number(number: Any) -> str:
     if number is None:
         return _OVERWRITTEN
+    if isinstance(number, complex):
+        return f"{number:.5g}"
     if isinstance(number, float) and math.isfinite(number):
         return repr(float(f"{number:.5g}"))
     return words.number(number)
@@ -69,13 +71,17 @@ def cause_of(call: Call, kind: Kind, numbers: Sequence[Any] | None, masks: Masks
 def _cause_of_inf(call: Call, kind: Kind, numbers: Sequence[Any] | None, masks: Masks) -> Cause:
     function = call.function
     parts = [part for each in call.operands if each.as_read for part in each.as_read.parts()]
-    if function in functions.LOGARITHMS:
-        makes_a_mask = function == "log" and parts and parts[0].is_zeros_and_ones()
-        return Cause.LITERAL if makes_a_mask else Cause.POLE
-    if function in functions.DIVISIONS and (numbers is None or 0 in numbers):
+    if function == "log" and parts and parts[0].is_zeros_and_ones():  # That is a way to make a mask.
+        return Cause.LITERAL
+    if is_pole(function, numbers):
         return Cause.POLE
     if kind == "-inf" and function not in functions.MIX - functions.ADD_A_MASK:  # Two finite masks may add up to -Inf.
         lowest = [part.extremes()[0] for part in parts] if numbers is None else numbers
         if any(number is not None and masks.holds(number) for number in lowest):
             return Cause.LITERAL
     return Cause.OVERFLOW
+
+
+def is_pole(function: str, numbers: Sequence[Any] | None) -> bool:
+    """Whether an Inf is the function's true value there, and no overflow."""
+    return function in functions.LOGARITHMS or (function in functions.DIVISIONS and (numbers is None or 0 in numbers))

@@ -7,16 +7,14 @@ from weakref import WeakKeyDictionary
 
 from tensorcheck.tracing import births, functions
 from tensorcheck.tracing.clock import Clock
-from tensorcheck.tracing.events import Birth, Cause, Hop, Kind, Priority, Trail
+from tensorcheck.tracing.events import Birth, Cause, Found, Hop, Kind, Priority, Trail
 from tensorcheck.tracing.marks import Marks
 from tensorcheck.tracing.masks import Masks
 from tensorcheck.tracing.sites import Sites, Situation
 from tensorcheck.tracing.values import Call, Mask, Operand, Values
 
-
-class Found(NamedTuple):
-    kind: Kind
-    trail: Trail
+# A value is given a sample only this soon after its birth, as later ops spread it over the whole batch.
+_HOPS_TO_A_BATCH = 4
 
 
 class _Source(NamedTuple):
@@ -28,11 +26,16 @@ class _Source(NamedTuple):
 
 
 class Blame:
-    def __init__(self, clock: Clock, on_birth: Callable[[Birth], None]) -> None:
-        self.clock, self._on_birth = clock, on_birth
+    def __init__(
+        self, clock: Clock, on_birth: Callable[[Birth], None], from_outside: Callable[[Kind], Trail | None]
+    ) -> None:
+        """`from_outside` knows the trail of a value that another framework or process has computed, if there is one."""
+        self.clock, self._on_birth, self._from_outside = clock, on_birth, from_outside
+        self.batch_size: int | None = None  # Of the model's latest call.
         self.sites = Sites()  # A back end that knows of backward passes puts its own here.
         self.marks, self.masks = Marks(), Masks()
-        self.received: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # Storages that other ranks write to.
+        # Storages that other ranks write to, with the collective's name and what this rank gave to it.
+        self.received: WeakKeyDictionary[Any, tuple[str, Sequence[Found]]] = WeakKeyDictionary()
         self.is_scaling = False  # Whether a scaler is multiplying the loss.
         self.is_scaled = False  # Whether the gradients come from such a loss.
         self.nonfinite_count = 0  # Harmless masks are not counted. While it is 0, the checks for harm are skipped.
@@ -46,8 +49,8 @@ class Blame:
             for kind in earlier.kinds():
                 trail = self.marks.trail_of(part, kind, earlier)
                 if trail is None:
-                    trail = Trail(self._arrival(part, earlier, kind, reader))
-                    self._mark(part, kind, trail)
+                    trail = self._arrival(part, earlier, kind, reader)
+                    trail = self._mark(part, kind, trail)
                 found.append(Found(kind, trail))
         return found
 
@@ -60,10 +63,20 @@ class Blame:
             for kind in part.kinds():
                 if keeps_marks and self.marks.trail_of(part, kind):
                     continue
-                birth = self._arrival(part, part, kind, "new tensor")
+                trail = self._arrival(part, part, kind, "new tensor")
                 if not array.shape and not keeps_marks:
-                    birth = birth._replace(phase=self.sites.situation(op).phase, cause=Cause.LITERAL)
-                self._mark(part, kind, Trail(birth))
+                    trail = Trail(self._as_literal(part, kind, op))
+                self._mark(part, kind, trail)
+
+    def _as_literal(self, part: Values, kind: Kind, op: str) -> Birth:
+        at = self.sites.situation(op)._replace(op="new tensor")
+        return self._birth(at, at.op, [], kind, Cause.LITERAL, part, part.where(kind))
+
+    def adopt(self, array: Values, found: Found) -> None:
+        """An array is made of values that have a trail already."""
+        for part in array.parts():
+            if found.kind in part.kinds():
+                self._mark(part, found.kind, found.trail)
 
     def examine(self, call: Call) -> None:
         """After an op whose results may hold NaN or Inf."""
@@ -86,11 +99,16 @@ class Blame:
                 trail = source.trail.extended(hop, computes_with=_computes_with(call, source))
             self._mark(part, kind, trail)
 
-    def _arrival(self, part: Values, as_read: Values, kind: Kind, reader: str) -> Birth:
-        collective = self.received.get(part.storage())
+    def _arrival(self, part: Values, as_read: Values, kind: Kind, reader: str) -> Trail:
+        collective, sent = self.received.get(part.storage(), ("", ()))
+        own = [each.trail for each in sent if each.kind == kind or kind == "nan"]  # Inf - Inf is NaN.
+        if own:
+            return own[0]
+        if not collective and (known := self._from_outside(kind)) and known.priority is Priority.COMPUTED:
+            return known
         situation = Situation("input", collective or reader, self.sites.situation(reader).site)
         cause = Cause.RECEIVED if collective else Cause.INPUT
-        return self._birth(situation, reader, [], kind, cause, as_read, as_read.where(kind))
+        return Trail(self._birth(situation, reader, [], kind, cause, as_read, as_read.where(kind)))
 
     def _birth(
         self, at: Situation, function: str, operands: Sequence[str], kind: Kind, cause: Cause, part: Values, bad: Mask
@@ -111,13 +129,17 @@ class Blame:
             scaled=self.is_scaling or (self.is_scaled and at.phase == "backward"),
         )
 
-    def _mark(self, part: Values, kind: Kind, trail: Trail) -> None:
-        self.marks.add(part, kind, trail)
+    def _mark(self, part: Values, kind: Kind, trail: Trail) -> Trail:
         is_suspect = trail.priority > Priority.HARMLESS
+        is_batch = part.shape[:1] == (self.batch_size,) and trail.birth.phase != "optimizer"
+        if is_suspect and is_batch and trail.sample is None and len(trail.hops) < _HOPS_TO_A_BATCH:
+            trail = trail._replace(sample=part.first(part.where(kind))[0])
+        self.marks.add(part, kind, trail)
         if is_suspect or (trail.is_mask and kind == "+inf"):
             self.nonfinite_count += 1
         if is_suspect:
             self.latest, self.latest_step = Found(kind, trail), self.clock.step
+        return trail
 
     def _sources(self, operand: Operand, reader: str) -> list[_Source]:
         if operand.array is None:
@@ -202,5 +224,8 @@ def _computes_with(call: Call, source: _Source) -> bool:
     """Whether the op computes with the value, in a way that no mask or placeholder is used."""
     if source.kind == "nan" or source.trail.birth.cause is Cause.UNINITIALISED:
         return call.function not in functions.MOVE
+    is_averaged_log = source.trail.birth.function == "log" and call.function in ("mean", "sum")
+    if is_averaged_log or call.function.startswith("nll_loss"):  # It is a loss now.
+        return not call.results[0].shape
     is_added_mask = call.function in functions.ADD_A_MASK and source.operand is call.operands[0]
     return call.function in functions.MIX and not is_added_mask

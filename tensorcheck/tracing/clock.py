@@ -4,8 +4,8 @@ from collections.abc import Hashable
 
 
 class Clock:
-    def __init__(self) -> None:
-        self.step = 0
+    def __init__(self, first_step: int = 0) -> None:
+        self.first_step = self.step = first_step
         self.has_optimizer = self.has_backward = self.has_updated = False
         self._models: set[Hashable] = set()  # Those that have run in this step.
         self._optimizers: set[Hashable] = set()  # Those that have stepped in it.
@@ -19,11 +19,11 @@ class Clock:
     @property
     def steps(self) -> int:
         """How many there have been."""
-        return self.step + bool(self._optimizers or (self.is_inference and self._models))
+        return self.step - self.first_step + bool(self._optimizers or (self.is_inference and self._models))
 
     def optimizer_made(self) -> None:
         if not self.has_optimizer:
-            self.step = 0  # What ran before was preparation.
+            self.step = self.first_step  # What ran before was preparation.
         self.has_optimizer = True
 
     def inference_began(self, model: Hashable) -> None:
@@ -44,7 +44,9 @@ class Clock:
         is_newcomer = self._expected and not self._optimizers and optimizer not in self._expected
         if optimizer in self._optimizers:  # Its partners have sat this step out.
             self._close()
-        elif is_newcomer and (self.step == 1 or not self._has_new_gradients):  # A partner, as in a GAN.
+        elif is_newcomer and (
+            self.step == self.first_step + 1 or not self._has_new_gradients
+        ):  # A partner, as in a GAN.
             self.step -= 1
             self._optimizers, self._expected = self._expected, set()
 

@@ -22,6 +22,7 @@ class Site(NamedTuple):
     user: Place | None = None
     library: Place | None = None  # The innermost line, if that is neither the user's nor the framework's.
     module: str | None = None
+    called: str = ""  # The framework's function that the line calls, where that may be made of several ops.
 
 
 class Cause(Enum):
@@ -32,6 +33,7 @@ class Cause(Enum):
     OVERFLOW = "overflow"
     POLE = "pole"  # As log(0) and 1/0.
     INVALID = "invalid"  # As sqrt(-1) and 0/0.
+    UNKNOWN = "unknown"  # The guard has found the value, and no replay shows its birth.
 
 
 class Priority(IntEnum):
@@ -58,6 +60,8 @@ class Birth(NamedTuple):
     dtype: str
     scaled: bool = False  # Whether a loss scaler may have caused it, on purpose.
     from_mask: "Birth | None" = None  # The mask that it was made of.
+    is_expected: bool = False  # Whether the program has switched off NumPy's warning of it, as for the log of a prior.
+    iteration: tuple[int, ...] = ()  # Of the compiled loops around it, outermost first.
 
     @property
     def identity(self) -> Hashable:
@@ -81,6 +85,8 @@ class Trail(NamedTuple):
     omitted: int = 0
     is_computed_with: bool = False  # Whether it was computed with in a way that no mask or placeholder is.
     entered: int | None = None  # The step at which it first was inside a module.
+    sample: int | None = None  # The index in the batch at which it first was.
+    has_reached_gradient: bool = False
 
     def extended(self, hop: Hop, *, computes_with: bool) -> "Trail":
         hops, omitted = self.hops, self.omitted
@@ -90,7 +96,10 @@ class Trail(NamedTuple):
         if len(hops) > _FIRST_HOPS + _LAST_HOPS:
             hops, omitted = (*hops[:_FIRST_HOPS], *hops[-_LAST_HOPS:]), omitted + 1
         entered = hop.step if self.entered is None and hop.site.module else self.entered
-        return Trail(self.birth, hops, omitted, self.is_computed_with or computes_with, entered)
+        in_gradient = self.has_reached_gradient or hop.phase == "backward"
+        return Trail(
+            self.birth, hops, omitted, self.is_computed_with or computes_with, entered, self.sample, in_gradient
+        )
 
     @property
     def gap(self) -> int:
@@ -115,6 +124,13 @@ class Trail(NamedTuple):
         return Priority.GIVEN if is_given else Priority.COMPUTED
 
 
+class Found(NamedTuple):
+    """One kind of NaN or Inf in a value."""
+
+    kind: Kind
+    trail: Trail
+
+
 class Where(Enum):
     LOSS = "loss"
     PARAMETER = "parameter"
@@ -128,6 +144,10 @@ class Where(Enum):
     EXCEPTION = "exception"
     PYTHON = "python"  # A number, an array or a choice that leaves the framework.
     NOWHERE = "nowhere"
+    PRINTED = "printed"
+    SAVED = "saved"  # By anything but PyTorch's and safetensors' functions for checkpoints.
+    INTEGER = "integer"
+    WASTED_STEPS = "wasted-steps"  # They were skipped, or their gradients were replaced or clipped to nothing.
 
 
 class Sighting(NamedTuple):
@@ -139,13 +159,15 @@ class Sighting(NamedTuple):
     name: str
     site: Site
     step: int
+    is_in_array: bool = False  # Whether it is one of several values.
 
 
 class Unseen(Enum):
-    THREAD = "thread"
-    MODULE_IN_THREAD = "module in a thread"
-    PROCESS = "process"
+    THREAD = "thread"  # Modules ran in a thread that began before the trace, or before PyTorch was imported.
+    PROCESS = "process"  # A Python that could not be traced has used a numerical library.
+    FRAMEWORK = "framework"  # The program has computed with one that has no back end.
     COMPILED = "compiled"
+    EARLIER_CODE = "earlier code"  # It was compiled before the trace began, so its NumPy operations have no hooks.
 
 
 class Output(Protocol):
@@ -165,27 +187,29 @@ class Output(Protocol):
         """Its values in C order, as float32 or wider, with masks as -Inf."""
 
 
-class Backend(Protocol):
-    """Watches one framework while it is entered."""
-
-    @property
-    def ops(self) -> int:
-        """How many were checked."""
-
-    def __enter__(self) -> object: ...
-
-    def __exit__(self, *exception: object) -> None: ...
-
-    def finish(self, *, is_whole: bool) -> None:
-        """Tells the tracer what the program leaves behind. If it broke off, gradients may yet have been tested."""
-
-    def latest(self, error: BaseException) -> Sighting | None:
-        """The value that may be behind an exception."""
-
-
 class Traced(NamedTuple):
     sighting: Sighting
     severity: Severity
     step: int  # Of the origin.
     file: str | None
     line: int | None
+    rank: int | None = None  # The one on which it was born.
+
+
+class Replayed(NamedTuple):
+    """What came of the guard's replay of the step that failed."""
+
+    outcome: Literal["reproduced", "clean", "impossible"]
+    obstacle: str = ""
+
+
+class Stalled(NamedTuple):
+    parameter: str
+    dtype: str
+    lost: float  # The share of its intended change.
+    updates: int  # Those that were measured.
+
+
+class NoGradient(NamedTuple):
+    parameter: str
+    updates: int

@@ -1,4 +1,7 @@
-"""Groups of functions that treat NaN and Inf alike. They go by PyTorch's names, into which a back end translates."""
+"""Groups of functions that treat NaN and Inf alike. They go by the names of PyTorch, NumPy and JAX."""
+
+from enum import Flag, auto
+from functools import cache
 
 
 def names_in(text: str) -> frozenset[str]:
@@ -20,5 +23,36 @@ MIX = names_in(
 ADD_A_MASK = names_in("addmm baddbmm addbmm addmv")
 
 
-LOGARITHMS = names_in("log log2 log10 log1p logit xlogy atanh erfinv lgamma digamma special_ndtri special_entr")
-DIVISIONS = names_in("div true_divide reciprocal rsqrt pow addcdiv floor_divide")
+LOGS_OF_ZERO = names_in("log log2 log10 log1p logpdf logpmf logcdf logsf log_prob")
+# An Inf from these is a pole, and no overflow.
+LOGARITHMS = LOGS_OF_ZERO | names_in(
+    "logit xlogy atanh arctanh erfinv erf_inv erfcinv lgamma gammaln digamma special_ndtri special_entr ndtri ppf isf"
+    " rel_entr kl_div entropy slogdet"
+)
+DIVISIONS = names_in("div divide true_divide reciprocal rsqrt pow power integer_pow addcdiv floor_divide")
+
+_NAN_TESTS = names_in("isnan isna isnull notna notnull dropna fillna ffill bfill combine_first fmax fmin")
+_INF_TESTS = names_in("isinf isposinf isneginf")
+_FINITE_TESTS = names_in("isfinite is_finite nan_to_num masked_invalid fix_invalid")
+
+
+class Test(Flag):
+    """What the program shows that it expects, by testing a value."""
+
+    NOTHING = 0
+    NAN = auto()
+    INF = auto()
+    BOTH = NAN | INF
+
+    @staticmethod
+    def for_kind(kind: str) -> "Test":
+        return Test.NAN if kind == "nan" else Test.INF
+
+
+@cache
+def tested_by(function: str) -> Test:
+    if function in _FINITE_TESTS:
+        return Test.BOTH
+    if function in _INF_TESTS:
+        return Test.INF
+    return Test.NAN if function in _NAN_TESTS or function.startswith("nan") else Test.NOTHING

@@ -2,7 +2,11 @@
 
 from tensorcheck.core.dtypes import DTYPES
 from tensorcheck.core.findings import Severity
-from tensorcheck.tracing.events import Birth, Cause, Kind, Sighting, Trail, Where
+from tensorcheck.tracing.events import Birth, Cause, Kind, Priority, Sighting, Trail, Where
+from tensorcheck.tracing.functions import LOGS_OF_ZERO
+
+# The program may test such a value after it got there, so these are judged when it has ended.
+JUDGED_AT_EXIT = (Where.PYTHON, Where.PRINTED, Where.SAVED, Where.INTEGER)
 
 
 def _is_meant(trail: Trail, kind: Kind) -> bool:
@@ -36,11 +40,29 @@ def severity_of(sighting: Sighting) -> Severity | None:
         case Where.OUTPUT | Where.TRAINING_OUTPUT:
             is_harmless = trail.is_unread or is_meant
         case Where.PYTHON:
-            is_expected = trail.birth.scaled or is_placeholder or trail.is_unread
-            return "warning" if kind == "nan" and not is_expected else None
+            return "warning" if kind == "nan" and not (trail.birth.scaled or _is_gap(trail)) else None
+        case Where.PRINTED | Where.SAVED | Where.INTEGER:
+            return _severity_of_result(sighting)
         case _:
             is_harmless = False
     return None if is_harmless else "error"
+
+
+def _is_gap(trail: Trail) -> bool:
+    """A NaN that the program wrote as a literal, read from a file or got from pandas, and that no model has met."""
+    return trail.priority < Priority.COMPUTED and not trail.is_computed_with
+
+
+def _severity_of_result(sighting: Sighting) -> Severity | None:
+    """For what is printed, saved or turned into an integer. The gradients that a loss scaler skips count as tested."""
+    trail, birth = sighting.trail, sighting.trail.birth
+    if birth.scaled or trail.priority is Priority.HARMLESS:
+        return None
+    is_infinite_loss = trail.is_computed_with and sighting.kind != "nan" and not sighting.is_in_array
+    if trail.priority is Priority.GIVEN and not (trail.has_reached_gradient or is_infinite_loss):
+        return "warning" if sighting.kind == "nan" and not _is_gap(trail) else None
+    is_log_of_zero = birth.cause is Cause.POLE and birth.function in LOGS_OF_ZERO and sighting.kind == "-inf"
+    return "warning" if is_log_of_zero and sighting.is_in_array and sighting.where is not Where.INTEGER else "error"
 
 
 def is_narrow_overflow(birth: Birth) -> bool:

@@ -40,6 +40,11 @@ class Marks:
             if not marks or part.fills_storage():
                 del self._marks[storage]
 
+    def forget_unread(self, storage: Any) -> None:
+        """Other ranks are about to write to it, and no op will show that."""
+        if marks := self._marks.get(storage):
+            marks[:] = [mark for mark in marks if not mark.trail.is_unread]
+
     def trail_of(self, part: Values, kind: Kind, as_read: Values | None = None) -> Trail | None:
         """For the first such value. `as_read` is a copy of the tensor from before it was overwritten."""
         marks = [mark for mark in self._marks.get(part.storage(), ()) if mark.kind == kind]

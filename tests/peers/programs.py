@@ -48,6 +48,18 @@ torch.save(argparse.Namespace(w=x.sqrt()), "saved.pt")  # origin""",
 torch.autograd.grad(m(x).sum() * x.sqrt().sum(), m.parameters())  # origin""",
         "forward", "sqrt", 0, "loss",
     ),
+    "a validation loss of saturated probabilities": Fault(
+        """
+loss = -(x * 1e9).sigmoid().log().mean()  # origin
+print(f"{loss.item():.3f}")""",
+        "forward", "log", 0, "printed",
+    ),
+    "a validation loss with a masked label": Fault(
+        """
+logits = x.masked_fill(torch.arange(4) == 0, -math.inf)  # origin
+print(F.cross_entropy(logits, torch.zeros(6).long()))""",
+        "forward", "masked_fill", 0, "printed",
+    ),
     "a ranking": Fault(
         """
 x.sqrt().topk(2).indices.tolist()  # origin""",
@@ -351,7 +363,7 @@ train(m, lambda step: m((x * 1e6**step).to(torch.float8_e5m2).float()).sum())  #
     "only printed": Fault(
         """
 repr(x.sqrt())  # origin""",
-        "forward", "sqrt", 0, "python", severity="warning",
+        "forward", "sqrt", 0, "printed",
     ),
     "a cache with two origins": Fault(
         """
@@ -441,8 +453,3 @@ with torch.no_grad(): layer(x[None], src_key_padding_mask=torch.arange(6)[None] 
 labels = torch.ones(1, 2, dtype=torch.long)
 train(m, lambda step: F.ctc_loss(m(x)[:, None].log_softmax(-1), labels, [6], [2]))""",
 }
-
-
-def origin_line(text):
-    (line,) = [number for number, line in enumerate(text.splitlines(), 1) if line.endswith("# origin")]
-    return line

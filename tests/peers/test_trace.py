@@ -3,39 +3,27 @@
 import contextlib
 import gc
 import random
-import runpy
 import sys
 import threading
 import tracemalloc
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
-from peers.programs import FAULTS, HEALTHY, PRELUDE, origin_line
+from peers.programs import FAULTS, HEALTHY, PRELUDE
+from traced import assert_fails_at_its_origin, in_a_block, origin_line
 
 import tensorcheck
 
 
-def traced(text, **options):
-    Path("program.py").write_text(text)
-    tracer = tensorcheck.trace(**options)
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            with tracer:
-                runpy.run_path(str(Path("program.py").absolute()))
-        except tensorcheck.NumericsError:
-            assert not tracer.report.ok
-        else:
-            assert tracer.report.ok
-    return tracer.report.to_dict()
-
-
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_the_origin(fault):
-    report = traced(PRELUDE + fault.text)
+    report = in_a_block(PRELUDE + fault.text)
     origin = report["origin"]
     assert (origin["file"], origin["line"]) == ("program.py", origin_line(PRELUDE + fault.text))
     assert fault.op in origin["op"] and fault.remedy in (origin["remedy"] or "")
@@ -46,7 +34,7 @@ def test_the_origin(fault):
 
 @pytest.mark.parametrize("text", HEALTHY.values(), ids=HEALTHY)
 def test_a_healthy_program(text):
-    assert traced(PRELUDE + text)["findings"] == []
+    assert in_a_block(PRELUDE + text)["findings"] == []
 
 
 def test_the_operands_and_the_count():
@@ -69,7 +57,7 @@ def test_each_origin_once():
 for step in range(5):
     with torch.no_grad(): m(x.log()), m(x.sqrt())
 open("finished", "w").close()"""
-    report = traced(PRELUDE + text, keep_going=True)
+    report = in_a_block(PRELUDE + text, keep_going=True)
     assert [origin["op"] for origin in report["origins"]] == ["log", "sqrt"] and Path("finished").exists()
 
 
@@ -89,12 +77,101 @@ def test_a_block_without_ops():
         pass
 
 
-def test_a_model_in_another_thread():
-    thread = threading.Thread(target=torch.nn.ReLU(), args=[torch.ones(1)])
-    with pytest.raises(tensorcheck.TensorcheckError, match="only the main one"), tensorcheck.trace():
-        torch.ones(1)
-        thread.start()
-        thread.join()
+def test_a_thread_from_before_the_trace():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with pytest.raises(tensorcheck.TensorcheckError, match="began before the trace"), tensorcheck.trace():
+            pool.submit(torch.nn.ReLU(), torch.ones(1)).result()
+
+
+def test_a_backward_pass_in_another_thread_has_its_forward_line():
+    text = """
+import threading
+loss = (m(x) * 0).sqrt().sum()  # origin
+thread = threading.Thread(target=loss.backward)
+thread.start(), thread.join()"""
+    assert assert_fails_at_its_origin(PRELUDE + text)["phase"] == "backward"
+
+
+@pytest.mark.parametrize("show", [print, lambda loss: print(f"{loss.item():.2f}"), lambda loss: np.save("a", loss)])
+def test_a_loss_that_code_from_before_the_block_prints_or_saves(show):
+    with pytest.raises(tensorcheck.NumericsError, match="never tests it"), tensorcheck.trace():
+        show(-torch.zeros(2).add(torch.tensor([0, 0.5])).log().mean())
+
+
+WASTING = """
+sgd = torch.optim.SGD(m.parameters(), 0.01)
+for step in range(20):
+    y = m(x)
+    loss = (y - y.detach() + (step < 20 - {wasted})).square().sum().sqrt()  # origin
+    sgd.zero_grad(), loss.backward()
+    {guard}
+"""
+GUARDS = {
+    "replaced": "[p.grad.nan_to_num_() for p in m.parameters()], sgd.step()",
+    "skipped": "if nn.utils.clip_grad_norm_(m.parameters(), 1).isfinite(): sgd.step()",
+    "replaced by hooks": "sgd.step(), step or [p.register_hook(torch.nan_to_num) for p in m.parameters()]",
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
+def test_ten_wasted_steps_up_to_the_last(guard):
+    assert in_a_block(PRELUDE + WASTING.format(wasted=9, guard=guard))["status"] == "ok"
+    origin = assert_fails_at_its_origin(PRELUDE + WASTING.format(wasted=10, guard=guard), first_step=500)
+    assert (origin["step"], origin["outcome"]) == (510, "wasted-steps")
+
+
+def test_the_sample_in_the_batch():
+    text = "x[4, 1] = 0\ntrain(m, lambda step: m(1 / x).sum())  # origin"
+    assert assert_fails_at_its_origin(PRELUDE + "m(x)\n" + text)["sample"] == 4
+
+
+MORE_FAULTS = {
+    "torch.func": "print(torch.func.vmap(torch.func.grad(lambda v: v.sqrt().sum()))(x))  # origin",
+    "a functional step": """
+def loss(weights):
+    return torch.func.functional_call(m, weights, x).sqrt().sum()  # origin
+grads = torch.func.grad(loss)(dict(m.named_parameters()))""",
+    "forward()": "with torch.no_grad():\n    m.forward(x.log())  # origin",
+    "a distributed checkpoint": """
+import torch.distributed.checkpoint as dcp
+dcp.async_save({"w": x.log()}, checkpoint_id="saved").result()  # origin""",
+}
+
+
+@pytest.mark.parametrize("text", MORE_FAULTS.values(), ids=MORE_FAULTS)
+def test_a_fault_outside_of_a_plain_loop(text):
+    assert_fails_at_its_origin(PRELUDE + text)
+
+
+def test_a_strict_export_sees_no_hooks():
+    text = """
+class Half(nn.Module):
+    def forward(self, x): return x / 2
+print(torch.export.export(Half(), (x,), strict=True).module()(x))"""
+    assert in_a_block(PRELUDE + text)["findings"] == []
+
+
+def test_modules_that_compute_with_equality():
+    text = """
+import torchmetrics
+metrics = torchmetrics.MetricCollection([torchmetrics.MeanSquaredError(), torchmetrics.R2Score()])
+best = torchmetrics.MinMetric()
+for _ in range(2): best(metrics(m(x)[:, 0], x[:, 0])["R2Score"])
+print(metrics.compute(), best.compute())"""
+    assert in_a_block(PRELUDE + text)["findings"] == []
+
+
+def test_a_sampler_that_rejects_bad_proposals():
+    text = """
+import pyro
+def model():
+    scale = pyro.sample("scale", pyro.distributions.Normal(0, 1)).exp()
+    pyro.factor("fit", -(x / scale).square().sum() - 24 * scale.log())
+chain = pyro.infer.MCMC(pyro.infer.NUTS(model, step_size=200, max_tree_depth=2), 5, 12, disable_progbar=True)
+chain.run()
+print(chain.get_samples())"""
+    assert in_a_block(PRELUDE + text)["findings"] == []
 
 
 def test_weights_that_were_bad_before():
@@ -106,7 +183,7 @@ def test_weights_that_were_bad_before():
 
 def test_nothing_stays_changed_or_alive():
     owners = torch, torch.Tensor, torch.nn.Module, torch.autograd, torch.amp.GradScaler, threading.Thread
-    traced(PRELUDE + "train(m, lambda step: m(x).sum())")  # Its imports add names.
+    in_a_block(PRELUDE + "train(m, lambda step: m(x).sum())")  # Its imports add names.
     before = [dict(vars(owner)) for owner in owners]
     with tensorcheck.trace():
         bad = torch.zeros(9, requires_grad=True).log()
@@ -159,7 +236,7 @@ def run_trainer(model, **arguments):
     rows = [{"input_ids": [n, 3, 4, 5], "labels": [n, 3, 4, 5], "attention_mask": [1, 1, 1, n % 2]} for n in range(40)]
     settings = {"max_steps": 4, "per_device_train_batch_size": 2, "report_to": [], "disable_tqdm": True}
     transformers.Trainer(
-        model, transformers.TrainingArguments("run", **settings, **arguments), train_dataset=rows
+        model, transformers.TrainingArguments("run", **settings | arguments), train_dataset=rows
     ).train()
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -19,7 +20,7 @@ def test_it_imports_no_framework():
 @pytest.mark.parametrize(("skips", "scale", "fails"), [(10, 0.06, True), (9, 0.06, False), (30, 0.07, False)])
 def test_when_a_loss_scaler_has_given_up(skips, scale, fails):
     birth = Birth("backward", "MulBackward0", "mul", [], "+inf", Cause.OVERFLOW, Site(), 0, (), 1, 1, "float16", True)
-    tracer = Tracer(None, [], lambda traced: False, None)
+    tracer = Tracer(Mock(rank=None, is_accepted=lambda traced: False))
     for _ in range(skips):
         tracer.scaler_updated(scale, Sighting(Trail(birth), "+inf", Where.GRADIENT, "", Site(), 0))
     assert tracer.has_failed == fails

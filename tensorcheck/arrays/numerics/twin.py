@@ -86,8 +86,17 @@ def peak(address: int, size: int, width: int) -> int:
     """The bit pattern of the largest magnitude among the floats of `width` bytes at an address, which may be null."""
     if not address or not size:
         return 0
-    patterns = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), f"u{width}")
-    return int((patterns & (1 << 8 * width - 1) - 1).max())
+    return peak_of(memoryview((ctypes.c_char * size).from_address(address)), width)
+
+
+def peak_of(buffer: Any, width: int) -> int:
+    """The same as `peak`, for an array in one piece."""
+    return int((np.frombuffer(buffer, f"u{width}") & (1 << 8 * width - 1) - 1).max(initial=0))
+
+
+def call_then(after: Any, context: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Calls a function, and shows its result to `after`. Unlike the C one, this adds a frame to the stack."""
+    return after(function(*arguments, **keywords), context, function, arguments, keywords or None)
 
 
 @cache

@@ -19,6 +19,21 @@ class Request(JudgingFlags):
     fill_empty: bool = False
     dump: Path | None = None
     force: bool = False
+    first_step: int = 0
+    pdb: bool = False
+    guard: bool = False
+    capture: Path | None = None
+
+    def check(self) -> None:
+        """Raises UsageError for flags that do not go together."""
+        if self.capture is not None and not self.guard:
+            raise UsageError("--capture needs --guard")
+        if self.guard and (self.fits or self.steps or self.fill_empty or self.dump is not None):
+            raise UsageError("--fits, --dump, --steps and --fill-empty need every op to be traced. Leave out --guard")
+
+    @property
+    def dumped_steps(self) -> range:
+        return self.steps or range(self.first_step, self.first_step + 1)
 
 
 def rank() -> int | None:
@@ -36,7 +51,10 @@ def fit_types(given: str | Iterable[Any]) -> tuple[DType, ...]:
     return dtypes
 
 
-def for_this_rank(path: str) -> str:
-    if "{rank}" not in path and os.environ.get("WORLD_SIZE", "1") != "1" and not path.startswith("/dev/"):
+def for_this_rank(path: str, *, is_shared: bool = False) -> str:
+    """It `is_shared` if one rank writes for all on its machine."""
+    world = os.environ.get("WORLD_SIZE", "1")
+    has_one_writer = world == "1" or (is_shared and world == os.environ.get("LOCAL_WORLD_SIZE"))
+    if "{rank}" not in path and not has_one_writer and not path.startswith("/dev/"):
         raise UsageError(f"every rank would write {path}. Put {{rank}} in its name")
     return path.replace("{rank}", str(rank() or 0))

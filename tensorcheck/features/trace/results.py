@@ -2,7 +2,7 @@
 
 import linecache
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tensorcheck.core.findings import Severity
 from tensorcheck.features.trace import rules
@@ -58,6 +58,10 @@ class Origin(NamedTuple):
     path: Sequence[Stop]  # The last says what it did.
     outcome: str
     remedy: str | None
+    called: str | None = None  # The function that the line calls, if `op` is only a part of it.
+    iteration: Sequence[int] | None = None  # Of the compiled loops around it, outermost first.
+    sample: int | None = None  # Its index in the batch.
+    rank: int | None = None  # The one on which it was born.
 
 
 class Range(NamedTuple):
@@ -75,6 +79,7 @@ class Trace(NamedTuple):
     ops: int
     rank: int | None
     written: Sequence[str]
+    replay: Literal["reproduced", "clean", "impossible"] | None = None  # With --guard, of the step that failed.
 
 
 def _source(place: Place | None) -> list[SourceLine]:
@@ -115,5 +120,9 @@ def origin_of(traced: Traced, folder: str) -> Origin:
         mask=mask and stop(mask.phase, mask.op, mask.kind, mask.site, mask.step),
         path=path,
         outcome=sighting.where.value,
-        remedy=remedy_for(sighting),
+        remedy=remedy.advice if (remedy := remedy_for(sighting)) else None,
+        called=rules.enclosing_function(birth),
+        iteration=birth.iteration or None,
+        sample=trail.sample,
+        rank=traced.rank,
     )

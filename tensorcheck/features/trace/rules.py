@@ -7,7 +7,7 @@ from tensorcheck.core import findings, words
 from tensorcheck.core.dtypes import DType
 from tensorcheck.core.findings import Finding, Rule
 from tensorcheck.policy import Policy, check
-from tensorcheck.tracing.events import Birth, Cause, Kind, Sighting, Traced, Where
+from tensorcheck.tracing.events import Birth, Cause, Kind, NoGradient, Sighting, Stalled, Traced, Where
 
 KIND_NAMES: dict[Kind, str] = {"nan": "NaN", "+inf": "Inf", "-inf": "-Inf"}
 _PHASES = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer"}
@@ -23,8 +23,15 @@ class Overflowing(NamedTuple):
 
 def call_of(birth: Birth) -> str:
     """As `log(0.0) at [3, 1]`."""
-    call = f"{birth.function}({', '.join(birth.operands)})" if birth.phase != "input" else KIND_NAMES[birth.kind]
+    has_op = birth.phase != "input" and birth.cause not in (Cause.UNKNOWN, Cause.RECEIVED)
+    call = f"{birth.function}({', '.join(birth.operands)})" if has_op else KIND_NAMES[birth.kind]
     return f"{call} at {words.index(birth.index_)}" if birth.index_ else call
+
+
+def enclosing_function(birth: Birth) -> str | None:
+    """The function that the line calls, unless the op's name tells it."""
+    called, op = (name.replace("_", "").lower() for name in (birth.site.called, birth.op))
+    return None if op.startswith(called) else birth.site.called
 
 
 def outcome_of(sighting: Sighting) -> str:
@@ -41,25 +48,61 @@ def outcome_of(sighting: Sighting) -> str:
         Where.EXCEPTION: f"ends the program with {name}",
         Where.PYTHON: f"leaves through {name}()",
         Where.NOWHERE: "is swallowed, so later values may be finite and wrong",
+        Where.PRINTED: "is printed, and the program never tests it",
+        Where.SAVED: f"is saved by {name}, and the program never tests it",
+        Where.INTEGER: f"is turned into {name}, and the program never tests it",
+        Where.WASTED_STEPS: f"keeps the run from learning: {name} were skipped, or lost their gradients",
     }[sighting.where]
 
 
-HARM = Rule("harm", findings.Kind.FACT, "A program's NaN or Inf reaches its loss, state, checkpoint or output")
+HARM = Rule(
+    "harm",
+    findings.Kind.FACT,
+    "A program's NaN or Inf reaches its loss, state, checkpoint or output, is printed, saved or made an integer "
+    "with no test, or keeps it from learning",
+)
 ESCAPE = Rule(
-    "escape", findings.Kind.GUESS, "A program's NaN only leaves as a number or an array, or stays in a gradient"
+    "escape",
+    findings.Kind.GUESS,
+    "A program's NaN only leaves as a number or wins an argmax, or stays in a gradient. Or a log of 0 is in an array "
+    "that is printed or saved",
 )
 SWALLOWED = Rule("swallowed", findings.Kind.GUESS, "A 16-bit forward pass overflows, and no harm shows")
 WOULD_OVERFLOW = Rule(
     "would-overflow", findings.Kind.FACT, "With `--fits`, a module's output is beyond the type's range"
 )
+STALLED = Rule(
+    "stalled",
+    findings.Kind.GUESS,
+    "A 16-bit parameter loses 20% or more of its intended change to rounding, over 8 or more updates",
+)
+NO_GRADIENT = Rule(
+    "no-gradient",
+    findings.Kind.GUESS,
+    "A parameter is in an optimizer, and has no gradient in any of 3 or more updates",
+)
+
+
+def _when(traced: Traced) -> str:
+    trail = traced.sighting.trail
+    parts = [f"at step {traced.step}"]
+    if trail.birth.iteration:
+        parts.append(f"in iteration {', '.join(map(str, trail.birth.iteration))} of a compiled loop")
+    if trail.sample is not None:
+        parts.append(f"in sample {trail.sample} of the batch")
+    return ", ".join(parts if traced.rank is None else [*parts, f"on rank {traced.rank}"])
 
 
 @check(Traced)
 def origin_of_nonfinite(traced: Traced, policy: Policy) -> Iterator[Finding]:
     birth = traced.sighting.trail.birth
     kind, module = KIND_NAMES[birth.kind], f" in module {birth.site.module}" if birth.site.module else ""
+    if called := enclosing_function(birth):
+        module = f" within {called}{module}"
     if birth.cause is Cause.RECEIVED:
-        origin = f"{kind} comes from another rank, through {birth.op}"
+        origin = f"{kind} comes through {birth.op} from a rank whose own report has the origin"
+    elif birth.cause is Cause.UNKNOWN:
+        origin = f"{kind} appears in {_PHASES[birth.phase]}{' or after it' * (birth.phase == 'optimizer')}"
     elif birth.phase == "input":
         origin = f"{kind} comes from outside ({birth.op}){module}"
     elif birth.cause is Cause.OVERFLOW:
@@ -67,7 +110,7 @@ def origin_of_nonfinite(traced: Traced, policy: Policy) -> Iterator[Finding]:
     else:
         origin = f"{birth.op} makes {kind}{module}, in {_PHASES[birth.phase]}"
     count = f"{birth.bad:,} of {words.count(birth.size, 'value')}"
-    message = f"{origin}, at step {traced.step}: {call_of(birth)}, {count}. It {outcome_of(traced.sighting)}"
+    message = f"{origin}, {_when(traced)}: {call_of(birth)}, {count}. It {outcome_of(traced.sighting)}"
     warning = SWALLOWED if traced.sighting.where is Where.NOWHERE else ESCAPE
     rule = HARM if traced.severity == "error" else warning
     yield rule.finding(traced.file, None, message, line=traced.line)
@@ -81,3 +124,18 @@ def would_overflow(found: Overflowing, policy: Policy) -> Iterator[Finding]:
     if found.others:
         message += f". Then {words.listing(found.others, most=2)}"
     yield WOULD_OVERFLOW.finding(None, found.module, message)
+
+
+@check(Stalled)
+def stalled(found: Stalled, policy: Policy) -> Iterator[Finding]:
+    message = (
+        f"{found.lost:.0%} of its change is rounded away in {found.dtype}, over {found.updates} measured updates."
+        " Keep the weights in float32 and use autocast, or use an optimizer with Kahan summation"
+    )
+    yield STALLED.finding(None, found.parameter, message)
+
+
+@check(NoGradient)
+def no_gradient(found: NoGradient, policy: Policy) -> Iterator[Finding]:
+    message = f"it is in the optimizer, and had no gradient in any of {found.updates:,} updates"
+    yield NO_GRADIENT.finding(None, found.parameter, f"{message}. The loss does not use it, or it is detached")

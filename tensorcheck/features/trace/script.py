@@ -1,89 +1,134 @@
-"""Runs a script or a module in this process, as `python` would."""
+"""Traces a Python from its start: the one that `trace` has started, or one that the program has."""
 
-import builtins
-import linecache
+import atexit
 import os
 import pkgutil
 import runpy
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, contextmanager
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from importlib.machinery import SourceFileLoader
-from types import ModuleType
-from typing import NamedTuple
+from typing import Any
 
 import tensorcheck
-from tensorcheck.core.errors import UsageError, cause_of, require_local
-from tensorcheck.files.storage import opened
+from tensorcheck.core.errors import UsageError, cause_of
+from tensorcheck.features.trace.dump import Dump
+from tensorcheck.features.trace.journal import Journals
+from tensorcheck.features.trace.session import Session, Settings
+from tensorcheck.runtime import Runtime
+from tensorcheck.tracing.numpy.rewrite import compile_with_hooks
+from tensorcheck.tracing.sites import is_users
 
+SETTINGS = "settings"  # The name of the file with those of all other processes.
 _OURS = (os.path.dirname(tensorcheck.__file__) + os.sep, "<frozen runpy>")
-
-
-class Program(NamedTuple):
-    target: str
-    arguments: Sequence[str]
-    is_module: bool = False
+_RUN_AS_MAIN = "_run_module_as_main"  # The function of runpy that Python itself calls for -m, a folder or a zip.
+_ANY_IMPORTER: Any = object()
 
 
 class Stopped(BaseException):
     """Ends the program at the harm. Its own `except Exception` does not catch this."""
 
 
-@contextmanager
-def prepared(program: Program) -> Iterator[Callable[[], BaseException | None]]:
-    """A function that runs the program, and returns the exception that ended it badly."""
-    require_local(program.target, "a script")
-    if not program.is_module and not os.path.exists(program.target):
-        raise UsageError(f"{program.target}: no such file")
-    opened.note(program.target)
-    path, streams = list(sys.path), (sys.stdout, sys.stderr)
-    sys.argv = ["-m" if program.is_module else program.target, *program.arguments]
-    # It stays the main module afterwards, for the program's exit handlers and its pickles.
-    sys.modules["__main__"] = main = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
-    try:
-        with chdir("."):
-            yield lambda: _run(program, main)
-    finally:
-        sys.stdout, sys.stderr = streams
-        sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]  # Its files must not shadow ours.
+def settings_for(process: int) -> str:
+    """The name under which a `trace` command keeps the settings for the main process that it starts."""
+    return f"settings-{process}"
 
 
-def _run(program: Program, main: ModuleType) -> BaseException | None:
-    try:
-        _execute(program, main)
-    except SystemExit as stop:
-        return stop if stop.code else None
-    except BaseException as error:
-        return error
-    return None
+def start(folder: str) -> None:
+    journals = Journals(folder)
+    is_main = (journals.folder / settings_for(os.getppid())).exists()
+    settings: Settings = journals.load(settings_for(os.getppid()) if is_main else SETTINGS)
+    request, dump = settings.request, None
+    if is_main and request.dump is not None:
+        # Python starts no threads while it exits.
+        dump = Dump(os.path.abspath(request.dump), request.dumped_steps, Runtime(threads=1), force=request.force)
+    session: Session = Session(settings, lambda: journals, lambda: _stop(session), dump, is_main=is_main)
+    session.writes_journal = True
+    session.start(is_late=False)
+    session.changed()
+    atexit.register(_at_exit, session)  # It runs last, after the program's threads and its own exit handlers.
+    _take_over_main(session)
 
 
-def _execute(program: Program, main: ModuleType) -> None:
-    target = program.target
-    is_package = not program.is_module and pkgutil.get_importer(target) is not None  # A folder or a zip.
-    if program.is_module:
-        home = os.getcwd()
-    else:
-        home = os.path.abspath(target) if is_package else os.path.dirname(os.path.realpath(target))
+def _at_exit(session: Session) -> None:
+    outcome = session.outcome
+    session.finish(is_whole=not (outcome.ending or outcome.was_stopped or outcome.was_explained))
+    session.close()
+
+
+def _stop(session: Session) -> None:
+    """Only the main thread of the main process can end with an exception. Any other would leave the rest waiting."""
+    session.outcome.was_stopped = True
+    session.changed()
+    if not session.is_child and threading.current_thread() is threading.main_thread():
+        raise Stopped
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(1)
+
+
+def _take_over_main(session: Session) -> None:
+    """Python runs a script from C, where it could get no hooks. But it hands a path that has an importer to runpy."""
+    script = os.path.abspath(sys.argv[0]) if sys.argv[0] not in ("", "-", "-c", "-m") else ""
+    is_script = script.endswith(".py") or (os.path.isfile(script) and pkgutil.get_importer(script) is None)
+    if is_script and os.path.isfile(script):
+        sys.path_importer_cache[script] = sys.path_importer_cache[os.path.join(os.getcwd(), sys.argv[0])] = (
+            _ANY_IMPORTER
+        )
+    run_as_main = getattr(runpy, _RUN_AS_MAIN)
+
+    def run(*arguments: Any) -> None:
+        setattr(runpy, _RUN_AS_MAIN, run_as_main)
+        _run(session, partial(_run_script, session) if is_script else partial(run_as_main, *arguments))
+
+    setattr(runpy, _RUN_AS_MAIN, run)
+
+
+def _run_script(session: Session) -> None:
+    file = sys.path.pop(0)  # Python has taken it for a folder.
+    for path in [path for path, importer in sys.path_importer_cache.items() if importer is _ANY_IMPORTER]:
+        del sys.path_importer_cache[path]
     if not sys.flags.safe_path:
-        sys.path[0] = home
-    if program.is_module or is_package:
-        run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]  # What `python -m` itself calls.
-        run_as_main(target if program.is_module else "__main__", alter_argv=program.is_module)
-        return
-    file = os.path.abspath(target)
-    loader = SourceFileLoader("__main__", file)
-    vars(main).update(__file__=file, __loader__=loader, __cached__=None)
-    exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(main))
+        sys.path.insert(0, os.path.dirname(os.path.realpath(file)))
+    loader, names = SourceFileLoader("__main__", file), vars(sys.modules["__main__"])
+    names.update(__file__=file, __loader__=loader, __cached__=None)
+    source = loader.get_data(file)
+    has_hooks = is_users(file) and not session.settings.request.guard
+    exec(compile_with_hooks(source, file) if has_hooks else compile(source, file, "exec", dont_inherit=True), names)
 
 
-def show(error: BaseException) -> None:
+def _run(session: Session, program: Callable[[], object]) -> None:
+    outcome = session.outcome
+    try:
+        program()
+    except Stopped:
+        sys.exit(1)
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            raise
+        outcome.was_interrupted = isinstance(error, KeyboardInterrupt)
+        outcome.was_explained = session.explain(error)
+        if isinstance(error, UsageError):  # A framework's version is not supported.
+            outcome.errors, outcome.was_explained = [str(error)], True
+        elif not outcome.was_explained:
+            outcome.ending = (
+                f"exited with {error.code!r}" if isinstance(error, SystemExit) else f"raised {cause_of(error)}"
+            )
+        session.changed()
+        if isinstance(error, SystemExit):
+            raise
+        _show(error)
+        sys.exit(130 if outcome.was_interrupted else 1)
+
+
+def _show(error: BaseException) -> None:
     """As Python would, without our frames."""
-    if isinstance(error, SystemExit):
-        if not isinstance(error.code, int):
-            print(error.code, file=sys.stderr)
+    if sys.excepthook is not sys.__excepthook__:
+        sys.excepthook(type(error), error, error.__traceback__)
         return
     shown = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = shown
@@ -91,12 +136,3 @@ def show(error: BaseException) -> None:
         link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(_OURS)]
         link = link.__cause__ or link.__context__
     sys.stderr.writelines(shown.format())
-
-
-def ending(error: BaseException) -> str:
-    return f"exited with {error.code!r}" if isinstance(error, SystemExit) else f"raised {cause_of(error)}"
-
-
-def lines_up_to(frame: traceback.FrameSummary, before: int) -> str:
-    last = frame.lineno or 0
-    return " " + " ".join(linecache.getline(frame.filename, line) for line in range(last - before, last + 1))

@@ -33,14 +33,16 @@ def summary(report: Report[Trace]) -> str:
         origin = harmful[0]
         place = f" at {origin.file}:{origin.line}" if origin.file else ""
         others = f", and {words.count(len(harmful) - 1, 'more origin')}" if harmful[1:] else ""
-        parts.append(f"{KIND_NAMES[origin.kind]} is born{place}, in step {origin.step}{others}")
+        step = f", in step {origin.step}" if body.steps or origin.step or origin.module else ""
+        parts.append(f"{KIND_NAMES[origin.kind]} is born{place}{step}{others}")
     elif not report.errors:
         parts.append("no NaN or Inf did harm")
     for dtype in body.fits if body.ranges else ():
         count = sum(dtype in each.overflows for each in body.ranges)
         parts.append(f"{words.count(count, 'module')} would overflow {dtype}" if count else f"all modules fit {dtype}")
     parts += [f"wrote {path}" for path in body.written]
-    return ("" if body.rank is None else f"rank {body.rank}: ") + "; ".join(parts)
+    rank = harmful[0].rank if harmful else body.rank
+    return ("" if rank is None else f"rank {rank}: ") + "; ".join(parts)
 
 
 def coverage(report: Report[Trace]) -> Page:

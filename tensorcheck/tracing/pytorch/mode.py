@@ -1,21 +1,23 @@
 """Sees every op, and screens what it has written. All that a healthy op costs is in this file and `is_clean`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tensorcheck.tracing.blame import Found
 from tensorcheck.tracing.functions import ALLOCATE
 from tensorcheck.tracing.pytorch import ops, private, values
 from tensorcheck.tracing.pytorch.ops import Op, Role, tensors_in
 from tensorcheck.tracing.pytorch.private import is_capturing, next_node_number
 from tensorcheck.tracing.pytorch.sites import GraphSites
+from tensorcheck.tracing.pytorch.updates import Updates
+from tensorcheck.tracing.pytorch.uses import Uses
 from tensorcheck.tracing.pytorch.values import TorchValues, is_clean
 from tensorcheck.tracing.tracer import Tracer
 
 _MOST_COPIED = 1 << 26  # Bytes of an operand that an op overwrites, kept so that its values can be shown.
+FOUND_IN_OPERANDS = "_tensorcheck_found"
 _NO_KEYWORDS: Mapping[str, Any] = {}
 _NEW, _VIEW, _IN_PLACE, _TENSOR = Role.NEW, Role.VIEW, Role.IN_PLACE, torch.Tensor
 
@@ -23,14 +25,12 @@ _NEW, _VIEW, _IN_PLACE, _TENSOR = Role.NEW, Role.VIEW, Role.IN_PLACE, torch.Tens
 class Screen(private.DispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
-    def __init__(
-        self, tracer: Tracer, sites: GraphSites, *, fill_empty: bool, on_leaving: Callable[[Any, str], None]
-    ) -> None:
+    def __init__(self, tracer: Tracer, sites: GraphSites, uses: Uses, updates: Updates, *, fill_empty: bool) -> None:
         super().__init__()
         self.tracer, self.blame, self.sites = tracer, tracer.blame, sites
-        self.fill_empty, self.on_leaving = fill_empty, on_leaving
+        self.fill_empty, self.uses, self.updates = fill_empty, uses, updates
+        self._any_marks = self.blame.marks.any_alive
         self.count = 0
-        self.raised: tuple[int, list[Found]] = (0, [])  # The id of an op's exception, and what its operands held.
         self._ops: dict[int, Op] = {}
 
     @classmethod
@@ -48,6 +48,10 @@ class Screen(private.DispatchMode):  # type: ignore[misc]
         if not self.tracer.is_checking:
             return self._run(op, args, kwargs)
         self.count += 1
+        if self.count == 1:
+            self.tracer.program.changed()
+        if op.hides and self._any_marks():
+            self.uses.op_began(op, args, kwargs)
         if (upcoming := next_node_number()) != self.sites.next_node:
             self.sites.note_nodes(op.name, upcoming)
         if op.role is _VIEW or (op.is_inert and not values.may_be_marked(args[0], self.blame.marks)):
@@ -57,6 +61,9 @@ class Screen(private.DispatchMode):  # type: ignore[misc]
         # Most of an optimizer's many small ops take the short way too.
         if op.role is not _NEW and (op.role is not _IN_PLACE or not self.sites.updates or self.sites.calls):
             return self._special(op, args, kwargs)
+        return self._plain(op, args, kwargs)
+
+    def _plain(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = self._run(op, args, kwargs)
         if not (is_clean(result) if type(result) is _TENSOR else all(map(is_clean, tensors_in(result)))):
             self._examine(op, op.bound(args, kwargs), result, {id(args[0]): None} if op.written else {})
@@ -65,6 +72,10 @@ class Screen(private.DispatchMode):  # type: ignore[misc]
         return result
 
     def _run(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if op.written and self.updates.is_measuring and (compare := self.updates.measuring(op, args, kwargs)):
+            result = op.call(*args, **kwargs)
+            compare()
+            return result
         try:
             if args and type(args[0]) is _TENSOR and args[0].dtype.is_complex:
                 with private.with_lazy_bits():
@@ -73,20 +84,18 @@ class Screen(private.DispatchMode):  # type: ignore[misc]
         except RuntimeError as error:
             if self.tracer.is_checking:
                 read = tensors_in([*args, *kwargs.values()])
-                self.raised = (
-                    id(error),
-                    [each for tensor in read for each in self.blame.look_into(TorchValues(tensor), op.name)],
-                )
+                found = [each for tensor in read for each in self.blame.look_into(TorchValues(tensor), op.name)]
+                setattr(error, FOUND_IN_OPERANDS, found)
             raise
 
     def _special(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if op.is_collective:
             return self._collective(op, args, kwargs)
         if op.leaves:
-            self.on_leaving(args[0], op.name)
+            self.uses.leaves(args[0], op.name)
             return self._run(op, args, kwargs)
         if op.ranks:
-            self.on_leaving(args[0], op.name)
+            self.uses.leaves(args[0], op.name)
         bound = op.bound(args, kwargs)
         written = list(tensors_in([bound[position] for position in op.writes(bound)]))
         earlier = {id(tensor): self._copy(op, tensor) for tensor in written}
@@ -122,10 +131,14 @@ class Screen(private.DispatchMode):  # type: ignore[misc]
 
     def _collective(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Its results come later, from another thread."""
+        sent = self.uses.suspects_in(tensors_in(args), op.name)
+        for found in sent:
+            self.tracer.hand_over(found)
         result = op.call(*args, **kwargs)
         for tensor in tensors_in([args, result]):
             for part in values.parts(tensor):
-                self.blame.received[part.untyped_storage()] = op.name
+                self.blame.received[part.untyped_storage()] = op.name, sent
+                self.blame.marks.forget_unread(part.untyped_storage())
         return result
 
     def _examine(self, op: Op, bound: Sequence[Any], result: Any, earlier: Mapping[int, Any]) -> None:

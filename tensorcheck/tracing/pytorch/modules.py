@@ -2,7 +2,8 @@
 
 from itertools import count
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+
+from tensorcheck.tracing.identity import ByIdentity
 
 # Their one child is the model, whose paths should not depend on how it is run.
 _WRAPPERS = {
@@ -21,13 +22,13 @@ class Name(NamedTuple):
 
 class Modules:
     def __init__(self) -> None:
-        self.names: WeakKeyDictionary[Any, Name] = WeakKeyDictionary()
-        self.models: WeakSet[Any] = WeakSet()  # The outermost of those that have run.
-        self._parents: WeakSet[Any] = WeakSet()
+        self.names = ByIdentity[Name]()
+        self.models = ByIdentity[None]()  # The outermost of those that have run.
+        self._parents = ByIdentity[None]()
         self._numbers = count()
 
     def note_parent(self, parent: Any, *registration: object) -> None:
-        self._parents.add(parent)
+        self._parents[parent] = None
 
     def name(self, module: Any) -> Any:
         """Names a module that runs for the first time, and its whole model. Returns the model."""
@@ -43,7 +44,7 @@ class Modules:
                 for attribute in ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"):
                     path = path and path.replace(f".{attribute}", "")
                 self.names[each] = Name(path or type(inner).__name__, next(self._numbers), unwrapped(each) is not each)
-        self.models.add(inner)
+        self.models[inner] = None
         return inner
 
 

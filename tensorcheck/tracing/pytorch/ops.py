@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tensorcheck.tracing.functions import ALLOCATE, names_in
+from tensorcheck.tracing.functions import ALLOCATE, names_in, tested_by
 from tensorcheck.tracing.pytorch import private
 from tensorcheck.tracing.pytorch.values import TorchValues
 from tensorcheck.tracing.values import Call, Operand
@@ -21,7 +21,8 @@ OVERWRITE = ALLOCATE | names_in(
 _FILL = names_in("full full_like new_full scalar_tensor masked_fill where mul")
 # Their results are finite if their first argument is.
 _INERT = names_in("clone relu threshold_backward select_backward slice_backward zeros_like ones_like")
-_LEAVE = names_in("local_scalar_dense item argmax argmin")
+_HIDING = names_in("to_copy to copy ne eq reciprocal div")
+_LEAVE = names_in("argmax argmin")
 _RANK = names_in("topk max min")  # With a dim they return indices, which a NaN wins.
 _ELEMENTWISE = names_in("to_copy to copy masked_fill where")
 _ONLY_RESHAPE = names_in("unsafe_view")
@@ -53,6 +54,7 @@ class Op:
     is_collective: bool = False
     fills: bool = False
     is_inert: bool = False
+    hides: bool = False  # Whether it matters that it was given a NaN or Inf, though its result may show none.
 
     def bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         return [*args, *(kwargs.get(name) for name in self.arguments[len(args) :])]
@@ -132,6 +134,7 @@ def describe(func: Any) -> Op:
         may_alias=may_alias,
         fills=function in _FILL,
         is_inert=function in _INERT and not is_batched and not written,
+        hides=function in _HIDING or bool(tested_by(function)),
         leaves=function in _LEAVE,
         ranks=ranks,
         is_collective=namespace in _COLLECTIVES,

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tensorcheck.tracing.blame import Found
 from tensorcheck.tracing.events import Cause, Sighting, Where
 from tensorcheck.tracing.pytorch import private, values
 from tensorcheck.tracing.pytorch.modules import Modules
@@ -26,9 +25,6 @@ class ProgramState:
         self._count_checked = 0
         self._gradients: list[_Gradient] = []  # The bad ones of the last backward pass.
 
-    def sighting(self, found: Found, where: Where, name: str) -> Sighting:
-        return Sighting(found.trail, found.kind, where, name, self.blame.sites.here(), self.tracer.step)
-
     def sightings(self, tensors: Iterable[tuple[str, Any]], where: Where) -> list[Sighting]:
         """The likeliest cause comes first."""
         with private.unobserved():
@@ -38,7 +34,7 @@ class ProgramState:
                 for each in self.blame.look_into(TorchValues(t), name or where.value)
             ]
         found.sort(key=lambda pair: -pair[1].trail.priority)
-        return [self.sighting(each, where, name) for name, each in found]
+        return [self.tracer.sighting(each, where, name) for name, each in found]
 
     def check(self, tensors: Iterable[tuple[str, Any]], where: Where) -> None:
         if self.tracer.is_checking:

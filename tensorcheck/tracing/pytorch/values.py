@@ -57,6 +57,7 @@ def is_dispatching(kind: Any) -> bool:
 
 def parts(tensor: Any) -> list[Any]:
     """The plain tensors of real floats that hold its values. There may be none."""
+    tensor = private.untransformed(tensor)
     if is_dispatching(type(tensor)):
         names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
         inner = (getattr(tensor, name) for name in names)
@@ -76,9 +77,7 @@ def _has_readable_floats(tensor: Any) -> bool:
     is_packed = "_x2" in str(tensor.dtype)
     if is_packed or not (tensor.is_floating_point() or tensor.is_complex()):
         return False
-    return not (
-        tensor.is_meta or tensor.is_mkldnn or private.is_transformed(tensor) or torch.nn.parameter.is_lazy(tensor)
-    )
+    return not (tensor.is_meta or tensor.is_mkldnn or torch.nn.parameter.is_lazy(tensor))
 
 
 class TorchValues(Values):

@@ -123,6 +123,14 @@ def test_the_peak_is_the_largest_magnitude(kernel, dtype, size):
         expected = np.abs(values).max(initial=0)
         found = np.array(kernel.peak(values.ctypes.data, values.nbytes, values.itemsize), dtype.replace("f", "u"))
         assert np.array_equal(found.view(dtype), expected, equal_nan=True)
+        assert kernel.peak_of(values, values.itemsize) == found
+
+
+def test_call_then_shows_a_call_and_its_result(kernel):
+    shown = kernel.call_then(lambda *given: given, "context", int, "ff", base=16)
+    assert shown == (255, "context", int, ("ff",), {"base": 16})
+    with pytest.raises(ZeroDivisionError):
+        kernel.call_then(print, None, divmod, 1, 0)
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)

@@ -5,7 +5,6 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import h5py
@@ -56,16 +55,17 @@ def test_running_out_of_room_leaves_the_old_output(source, out):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_signal_during_the_write_leaves_the_old_content(cli, number):
-    np.savez_compressed("a.npz", a=np.random.default_rng(0).integers(0, 9, 1_500_000).astype(float))
+    np.savez_compressed("a.npz", a=np.random.default_rng(0).integers(0, 9, 1000).astype(float))
     before = Path("a.npz").read_bytes()
+    # The signal comes when the new content is flushed, just before it would replace the old.
+    program = (
+        f"import os, runpy; os.fsync = lambda file: os.kill(os.getpid(), {number}); runpy.run_module('tensorcheck')"
+    )
     process = subprocess.Popen(
-        [*COMMAND, "clip", "a.npz", "--value", "0", "7", "--in-place"],
+        [sys.executable, "-c", program, "clip", "a.npz", "--value", "0", "7", "--in-place"],
         stderr=subprocess.DEVNULL,
         preexec_fn=lambda: [signal.signal(each, signal.SIG_DFL) for each in (signal.SIGINT, signal.SIGHUP)],
     )
-    while len(os.listdir()) == 1 and process.poll() is None:
-        time.sleep(0.001)
-    process.send_signal(number)
     assert process.wait() == (-number if number == signal.SIGKILL else 130)
     assert Path("a.npz").read_bytes() == before
     assert number == signal.SIGKILL or os.listdir() == ["a.npz"]

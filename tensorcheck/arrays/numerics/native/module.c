@@ -226,6 +226,30 @@ static PyObject *py_peak(PyObject *self, PyObject *args) {
     return PyLong_FromUnsignedLongLong(top);
 }
 
+static PyObject *py_peak_of(PyObject *self, PyObject *args) {
+    Py_buffer x;
+    int width;
+    uint64_t top = 0;
+    if (!PyArg_ParseTuple(args, "y*i", &x, &width)) return NULL;
+    RUN(peak, x.len, (x.buf, x.len, width, &top));
+    PyBuffer_Release(&x);
+    return PyLong_FromUnsignedLongLong(top);
+}
+
+/* This is in C so that no frame of ours stands between a traced program and what it calls. Tracebacks, warnings and
+   functions that look at their caller, such as DataFrame.query, would see it. */
+static PyObject *py_call_then(PyObject *self, PyObject *args, PyObject *keywords) {
+    PyObject *function = PyTuple_GetItem(args, 2), *outcome = NULL;
+    PyObject *arguments = function ? PyTuple_GetSlice(args, 3, PY_SSIZE_T_MAX) : NULL;
+    PyObject *result = arguments ? PyObject_Call(function, arguments, keywords) : NULL;
+    if (result)
+        outcome = PyObject_CallFunctionObjArgs(PyTuple_GetItem(args, 0), result, PyTuple_GetItem(args, 1), function,
+                                               arguments, keywords ? keywords : Py_None, NULL);
+    Py_XDECREF(result);
+    Py_XDECREF(arguments);
+    return outcome;
+}
+
 /* Names the instruction set in use. An argument caps it, so that tests reach every build on one CPU. */
 static PyObject *py_instruction_set(PyObject *self, PyObject *args) {
     int cap = level;
@@ -238,7 +262,8 @@ static PyObject *py_instruction_set(PyObject *self, PyObject *args) {
 static PyMethodDef methods[] = {
     METHOD(scan), METHOD(widen), METHOD(narrow), METHOD(multiply), METHOD(unshuffle), METHOD(compare),
     METHOD(dequantize), METHOD(peak), METHOD(slices), METHOD(tally), METHOD(rescale), METHOD(loss),
-    METHOD(moduli), METHOD(ggml), METHOD(transpose), METHOD(gather), METHOD(instruction_set), {NULL},
+    METHOD(moduli), METHOD(ggml), METHOD(transpose), METHOD(gather), METHOD(instruction_set), METHOD(peak_of),
+    {"call_then", (PyCFunction)(void (*)(void))py_call_then, METH_VARARGS | METH_KEYWORDS, NULL}, {NULL},
 };
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 
