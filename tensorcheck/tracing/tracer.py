@@ -300,8 +300,9 @@ class Tracer:
         """What was in doubt is now known."""
         self.note_end()
         self.learning.attempt_began()
-        if self.learning.has_stopped and (cause := self.learning.cause):
-            self.record(wasted(cause, self.learning.wasted_in_a_row), "error")
+        if streak := self.learning.wasted.up_to_the_end():
+            steps, cause = streak
+            self.record(wasted(cause, steps), "error")
         self.judge_last_skips(self._skipped_for)
         if self.clock.has_optimizer and not self.clock.has_backward and is_whole:  # It has skipped every batch.
             for sighting in self._outputs.values():

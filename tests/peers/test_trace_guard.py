@@ -306,3 +306,69 @@ def test_lora_is_quiet():
     with tensorcheck.trace() as tracer:
         run_trainer(model, max_steps=10, learning_rate=2e-4, use_cpu=True)
     assert not tracer.report.findings
+
+
+STUCK = "(m(x) * (step < 4)).square().sum().sqrt()  # origin"
+LOOP = "adam = torch.optim.Adam(m.parameters())\nfor step in range(20):\n    adam.zero_grad()\n"
+GAN = """d = mlp(); of_m, of_d = (torch.optim.Adam(each.parameters()) for each in (m, d))
+scaler = torch.amp.GradScaler("cpu")
+for step in range(20):
+    of_d.zero_grad(), scaler.scale(d(x).sum()).backward(), scaler.step(of_d)
+"""
+STOPPING = {
+    "skipped, and then evaluated": LOOP
+    + """    loss = (m(x) + 9 - 99 * (step > 3)).log().mean()  # origin
+    if loss.isfinite(): loss.backward(), adam.step()
+m[0].weight.norm().item(), m.eval()(x)""",
+    "replaced by a constant": LOOP
+    + """    loss = (m(x) + 9 - 99 * (step > 3)).log().mean()  # origin
+    (loss if loss.isfinite() else torch.zeros((), requires_grad=True)).backward(), adam.step()""",
+    "gradients masked": f"""{LOOP}    loss = {STUCK}
+    loss.backward()
+    for each in m.parameters(): each.grad[each.grad.isnan()] = 0
+    adam.step()""",
+    "one of two models": f"""{GAN}    loss = {STUCK}
+    of_m.zero_grad(), scaler.scale(loss).backward(), scaler.step(of_m), scaler.update()""",
+}
+
+
+@pytest.mark.parametrize("guard", [True, False])
+@pytest.mark.parametrize("text", STOPPING.values(), ids=STOPPING)
+def test_a_run_that_stops_learning_unseen(text, guard):
+    assert_fails_at_its_origin(PRELUDE + text, guard=guard)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def main(m): train(m, lambda step: m(x).sum() * 1e25 ** (step == 2), 5, torch.optim.Adam(m.parameters()))\n"
+        "main(mlp()); __import__('gc').collect()",
+        "average = mlp(); train(m, lambda step: m(x).sum()); average[0].bias.data /= 0; torch.kept = average",
+        "w = torch.ones(4, requires_grad=True); m(x); (w * 0).sum().backward(); w.data /= w.grad",
+    ],
+    ids=["an optimizer's state", "a module that is never called", "a tensor trained by hand"],
+)
+def test_what_is_bad_at_the_end(text, monkeypatch):
+    monkeypatch.setattr(torch, "kept", None, raising=False)
+    assert in_a_block(PRELUDE + text, guard=True)["status"] == "failed"
+
+
+def test_a_gradient_penalty_under_a_scaler():
+    text = """scaler = torch.amp.GradScaler("cpu", 2.0**20)
+    with torch.autocast("cpu", torch.float16): loss = m(x).float().square().mean()
+    gradients = torch.autograd.grad(scaler.scale(loss), list(m.parameters()), create_graph=True)
+    loss = loss + sum((each / scaler.get_scale()).square().sum() for each in gradients)
+    scaler.scale(loss).backward(), scaler.step(adam), scaler.update()""".replace("\n", "\n" + LOOP, 1)
+    report = in_a_block(PRELUDE + text, guard=True)
+    assert report["status"] == "ok" and "The loss scaler skipped" in str(report["notes"])
+
+
+def test_a_buffer_that_is_set_to_inf_on_purpose():
+    text = "train(m, lambda step: m.register_buffer('best', torch.tensor(math.inf if step else 0)) or m(x).sum())"
+    assert in_a_block(PRELUDE + text, guard=True)["status"] == "ok"
+
+
+def test_the_capture_has_the_labels():
+    text = "train(m, lambda step: F.cross_entropy(m(x), torch.full((6,), -100 if step == 2 else 1)))"
+    in_a_block(PRELUDE + text, guard=True, capture="step")
+    assert [-100] * 6 in [each.tolist() for each in load_file("step/inputs.safetensors").values()]

@@ -194,7 +194,7 @@ class Jax(Backend):
     def _look_behind_guard(self, name: str, function: Any, capture: Callable[[], _Captured | None]) -> None:
         """A step that skips or replaces bad gradients returns no NaN. So what it tests is computed once more."""
         learning, steps = self.tracer.learning, self.tracer.clock.steps
-        is_due = steps < _STEPS_ALL_PROBED or learning.wasted_in_a_row or not steps % _PROBE_INTERVAL
+        is_due = steps < _STEPS_ALL_PROBED or learning.wasted.has_begun or not steps % _PROBE_INTERVAL
         if not is_due or function in self._unguarded or not (call := capture()):
             return
         if call.jaxpr not in self._probes:

@@ -60,7 +60,7 @@ class PyTorch(Backend):
         self.screen = Screen(tracer, self.sites, self.uses, self.updates, fill_empty=fill_empty)
         self._threads = {threading.get_ident()}  # Those that have the mode.
         self._skipped_for: Sighting | None = None
-        self._older_optimizers = ByIdentity[None]()
+        self._older_optimizers, self.older_modules = ByIdentity[None](), ByIdentity[None]()  # From before the trace.
         self._trained = ByIdentity[None]()  # The models that have run in training mode.
 
     @property
@@ -71,6 +71,7 @@ class PyTorch(Backend):
         for each in gc.get_objects() if self.is_late else ():
             if issubclass(type(each), torch.nn.Module) and "_modules" in vars(each):
                 self.modules.note_parent(each)
+                self.older_modules[each] = None
             elif issubclass(type(each), torch.optim.Optimizer):
                 self._older_optimizers[each] = None
         hooks: list[tuple[Any, str, Function]] = [
@@ -259,7 +260,8 @@ class PyTorch(Backend):
         self.state.check([("", root) for root in roots if grad_tensors is None or root.numel() == 1], Where.LOSS)
         self.state.check_state()
         nonfinite_count = self.blame.nonfinite_count
-        self.tracer.learning.backward_began()
+        if any(root.grad_fn for root in roots):  # A constant in the place of a bad loss teaches nothing.
+            self.tracer.learning.backward_began(self.sites.here().user)
         result = backward(tensors, grad_tensors, *args, **kwargs)
         self.state.note_gradients(roots if self.blame.nonfinite_count > nonfinite_count else [])
         if spoiled := self.state.bad_gradient():

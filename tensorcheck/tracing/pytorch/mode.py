@@ -142,6 +142,11 @@ class Screen(private.DispatchMode):  # type: ignore[misc]
         return result
 
     def _examine(self, op: Op, bound: Sequence[Any], result: Any, earlier: Mapping[int, Any]) -> None:
+        received = self.blame.received
+        if received and op.function == "copy":  # Gloo receives into a buffer of its own, and then copies that.
+            for target, source in zip(values.parts(bound[0]), values.parts(bound[1]), strict=False):
+                if target.untyped_storage() in received:
+                    received.setdefault(source.untyped_storage(), received[target.untyped_storage()])
         for call in op.calls(bound, result, earlier):
             self.blame.examine(call)
 

@@ -13,7 +13,7 @@ import torch
 from tensorcheck.tracing.events import Birth, Cause, Found, Sighting, Site, Trail, Where
 from tensorcheck.tracing.host.blame import HostBlame
 from tensorcheck.tracing.identity import ByIdentity
-from tensorcheck.tracing.learning import WASTED_STEPS, wasted
+from tensorcheck.tracing.learning import WASTED_STEPS, WastedSteps, wasted
 from tensorcheck.tracing.patches import wrapped
 from tensorcheck.tracing.pytorch import private
 from tensorcheck.tracing.pytorch.backend import Function, PyTorch
@@ -31,13 +31,17 @@ from tensorcheck.tracing.tracer import ENDLESS_SKIPS, Tracer
 # first call of a model, or after this many ops.
 _MOST_OPS_OF_PREPARATION = 50_000
 _SCALED_OVERFLOW = Birth("backward", "unknown", "", [], "+inf", Cause.OVERFLOW, Site(), 0, (), 1, 1, "", scaled=True)
-_CLIP_OVERFLOW = _SCALED_OVERFLOW._replace(op="clip_grad_norm_", function="norm", scaled=False)
+_NORMS = ("clip_grad_norm_", "get_total_norm")
+_STATE_CHECKED_EVERY = 64  # Steps. An Inf in an optimizer's state may freeze a weight, and never reach it.
+_CLIP_OVERFLOW = _SCALED_OVERFLOW._replace(function="norm", scaled=False)
 
 
 class Guard(PyTorch):
     def __init__(self, tracer: Tracer, host: HostBlame, *, is_late: bool) -> None:
         super().__init__(tracer, host, fill_empty=False, is_late=is_late)
-        self.tape, self.inquiry = Tape(self.sites.here), Inquiry(self.state, self._tracing)
+        self._generators: list[Any] = []  # The models' own.
+        self.tape = Tape(self.sites.here, self._generators)
+        self.inquiry = Inquiry(self.state, self._tracing, self._generators)
         self._recorder = Recorder(self._record)
         self._is_preparing, self._is_in_scaler, self._has_traced_update = True, False, False
         self._checks = 0
@@ -45,11 +49,12 @@ class Guard(PyTorch):
         self._are_passes_checked = True
         self._unscaled = ByIdentity[Sequence[Any]]()  # The losses that a scaler has multiplied, by its result.
         self._outputs: dict[int, tuple[Entry, list[tuple[str, Any]], bool]] = {}  # Unchecked ones, by their model.
-        # Gradients as they were before the program replaced or clipped them.
-        self._replaced = Peaks()
-        self._clip_overflow = _CLIP_OVERFLOW  # The origin, if the latest clip was by an infinite norm.
-        self._wasted_steps, self._wasted_passes = 0, list[Pass]()
-        self._calls_without_backward = Counter[int]()
+        self._replaced = Peaks()  # Gradients as backward left them, and the norms that they were clipped by.
+        self._has_scaled_grad = False  # Whether a loss may hold an overflow that a scaler has caused.
+        self._clip_overflow: Birth | None = None  # The origin, if the latest clip was by an infinite norm.
+        self._wasted, self._skipped_passes = WastedSteps[list[Pass]](), list[Pass]()
+        self._calls_without_backward, self._is_training = Counter[int](), False
+        self._loss_before_evaluation: Entry | None = None
 
     @property
     def ops(self) -> int:  # type: ignore[override]
@@ -59,7 +64,7 @@ class Guard(PyTorch):
         enter = self.undo.enter_context
         self._hook(torch.optim.Optimizer, ["zero_grad"], self._zero_gradients)
         self._hook(torch.nn.Module, ["zero_grad"], self._zero_gradients)
-        self._hook(torch.nn.utils, ["clip_grad_norm_"], self._clip)
+        self._hook(torch.nn.utils, [name for name in _NORMS if hasattr(torch.nn.utils, name)], self._clip)
         enter(wrapped(torch, "compile", self._compile))
         enter(private.calling_custom_functions(self._call_as_one))
         self._hook(torch, ["from_numpy"], self._load)
@@ -100,8 +105,6 @@ class Guard(PyTorch):
             self._end_preparation()
         if self._is_preparing:
             return function(*args, **kwargs)
-        if getattr(function, "__name__", "").startswith("nan_to_num") and not self._are_passes_checked:
-            self._replaced.add(each for each in args[:1] if not each.requires_grad)
         return self.tape.call(function, args, kwargs)
 
     def _load(self, load: Function, /, *args: Any) -> Any:
@@ -144,6 +147,8 @@ class Guard(PyTorch):
             with self._recorder.paused(), self._checking():
                 self.state.check_model(model := self.modules.name(module))
                 self.inquiry.accept_state_of(model)
+            attributes = (value for each in model.modules() for value in vars(each).values())
+            self._generators += [each for each in attributes if isinstance(each, torch.Generator)]
 
     def _call_module(self, call: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.tracer.is_replaying or not self._is_ours() or private.is_capturing():
@@ -160,6 +165,8 @@ class Guard(PyTorch):
             if number in self._outputs:
                 self._check_outputs()
             self._note_model_call(module, number)
+            if self._is_training:
+                self._loss_before_evaluation = self.tape.latest_differentiable
             entry, result = self._enter_on_tape(module, partial(call, module), args, kwargs)
             self._note_outputs(module, number, entry, result)
         return result
@@ -172,6 +179,7 @@ class Guard(PyTorch):
 
     def _note_outputs(self, module: Any, number: int, entry: Entry, result: Any) -> None:
         is_evaluation = self._is_evaluating(module)
+        self._is_training = not is_evaluation
         if not is_evaluation:
             self._calls_without_backward[number] += 1
         if is_evaluation or self.tracer.clock.is_inference:
@@ -199,10 +207,15 @@ class Guard(PyTorch):
             entry = self.tape.entry_for(torch.autograd.backward, (tensors, grad_tensors), {})
             roots_of_losses = [root for root in roots if grad_tensors is None or root.numel() == 1]
             losses = [loss for root in roots_of_losses for loss in self._unscaled.get(root) or [root.detach()]]
-            self._add_pass(Pass(entry, losses))
+            if any(root.grad_fn for root in roots):
+                self._add_pass(Pass(entry, losses))
             result = self._unobserved(backward, tensors, grad_tensors, *args, **kwargs)
-            if not self.tracer.clock.has_optimizer:  # The program updates its weights by hand.
-                self._check_step(leaves_of(roots))
+            if self.tracer.clock.has_optimizer:
+                self._replaced.add(self.inquiry.gradients())
+            else:  # The program updates its weights by hand.
+                self.inquiry.trained_by_hand = leaves_of(roots)
+                self._check_step(self.inquiry.trained_by_hand)
+                self.inquiry.last_update = Update(entry.site, self.tracer.step)
                 self.tape.forget_old_entries()
             self.tracer.backward_ended()
         return result
@@ -213,6 +226,7 @@ class Guard(PyTorch):
         if self._recorder.is_on and not self.sites.here().library:
             with self._recorder.paused():
                 losses = [root.detach() for root in tensors_in(outputs) if root.numel() == 1]
+                self._has_scaled_grad |= any(root in self._unscaled for root in tensors_in(outputs))
                 if losses:
                     self._add_pass(Pass(self.tape.entry_for(torch.autograd.backward, (outputs,), {}), losses))
                 if not self.tracer.clock.has_optimizer:
@@ -223,12 +237,15 @@ class Guard(PyTorch):
         self._passes = [*([] if self._are_passes_checked else self._passes), added]
         self._are_passes_checked = False
         self._calls_without_backward.clear()
+        self._loss_before_evaluation = None
 
     def _clip(self, clip: Function, /, *args: Any, **kwargs: Any) -> Any:
         with self._recorder.paused():
             norm = clip(*args, **kwargs)
             dtype = str(norm.dtype).removeprefix("torch.")
-            self._clip_overflow = _CLIP_OVERFLOW._replace(site=self.sites.here(), dtype=dtype)
+            self._clip_overflow = _CLIP_OVERFLOW._replace(
+                op=clip.__name__.lstrip("_"), site=self.sites.here(), dtype=dtype
+            )
             self._replaced.add([norm])
         return norm
 
@@ -242,6 +259,8 @@ class Guard(PyTorch):
 
     def _make_optimizer(self, init: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         super()._make_optimizer(init, optimizer, *args, **kwargs)
+        with self._recorder.paused():
+            self.inquiry.release_optimizers()
         self.inquiry.optimizers[optimizer] = None
 
     def _step_hook(self, hook: Function) -> Function:
@@ -268,7 +287,7 @@ class Guard(PyTorch):
 
     def _before_update(self, optimizer: Any) -> None:
         self._recorder.pause()
-        self.inquiry.optimizers[optimizer] = None
+        self.inquiry.keep(optimizer)
         if not self._is_in_scaler:
             self._check_step(self.inquiry.parameters(optimizer))
         self.inquiry.last_update = Update(self.sites.here(), self.tracer.step)
@@ -317,34 +336,40 @@ class Guard(PyTorch):
 
         It `is_alone` if other ranks cannot be relied on to make it too.
         """
-        passes, replaced, inquiry = self._passes, self._replaced, self.inquiry
-        self._are_passes_checked, self._replaced = True, Peaks()
+        passes, inquiry = self._passes, self.inquiry
+        is_new, self._are_passes_checked = not self._are_passes_checked, True
         self._count_check()
-        weights = Peaks().add(inquiry.unchecked(parameters))
-        forward = Peaks().add(loss for each in passes for loss in each.losses)
-        forward.add((buffer for _, buffer in inquiry.buffers()), may_be_masked=True)
-        gradients = Peaks().add(each.grad for each in parameters if each.grad is not None)
-        answers = are_bad([weights, forward, gradients, replaced, self._peaks_of_outputs()])
         has_bad_weights, has_bad_forward, has_bad_gradients, were_replaced, has_bad_outputs = on_any_rank(
-            answers, [] if is_alone else parameters
+            are_bad(self._peaks_of_step(parameters)), [] if is_alone else parameters
         )
         if has_bad_outputs:
             self._check_outputs()
         self._outputs.clear()
         if has_bad_weights or inquiry.has_lost_its_weights:
             inquiry.bad_weights()
-        elif has_bad_forward or (has_bad_gradients and not (scaler or is_dropped)):
+        elif has_bad_forward and not (scaler and self._has_scaled_grad and has_bad_gradients):
             inquiry.bad_step(passes, parameters)
         elif scaler:
             self._note_scaled_step(scaler, passes, is_skipped=has_bad_gradients)
-        elif has_bad_gradients or were_replaced:
-            self._wasted_steps, self._wasted_passes = self._wasted_steps + 1, passes
-        else:
-            self._wasted_steps, self._wasted_passes = 0, []
+        elif has_bad_gradients and not is_dropped:
+            inquiry.bad_step(passes, parameters)
+        if is_new:
+            cause = passes if has_bad_gradients or were_replaced else None
+            self._wasted.note(passes[-1].entry.site.user, cause, keeps_first_cause=False)
+
+    def _peaks_of_step(self, parameters: Sequence[Any]) -> list[Peaks]:
+        inquiry, replaced, self._replaced = self.inquiry, self._replaced, Peaks()
+        weights = Peaks().add(inquiry.unchecked(parameters))
+        if self.tracer.step % _STATE_CHECKED_EVERY == _STATE_CHECKED_EVERY - 1:
+            weights.add(tensor for _, _, tensor in inquiry.optimizer_state())
+        forward = Peaks().add(loss for each in self._passes for loss in each.losses)
+        forward.add((buffer for _, buffer in inquiry.buffers()), may_be_masked=True)
+        gradients = Peaks().add(each.grad for each in parameters if each.grad is not None)
+        return [weights, forward, gradients, replaced, self._peaks_of_outputs()]
 
     def _note_scaled_step(self, scaler: Any, passes: list[Pass], *, is_skipped: bool) -> None:
         """A healthy run skips steps too, and is not replayed."""
-        self._wasted_passes = passes if is_skipped else []
+        self._skipped_passes = passes if is_skipped else []
         if not is_skipped:
             self.tracer.scaler_updated(1, None)
             return
@@ -405,25 +430,32 @@ class Guard(PyTorch):
             return
         self._check_all()
         with self._recorder.paused():
-            if cause := self._cause_of_wasted_steps():
+            self.inquiry.bad_weights(self.inquiry.weights_of_other_modules(self.older_modules))
+            if cause := self._cause_of_skipped_steps() or self._cause_of_wasted_steps():
                 self.tracer.record(cause, "error")
                 self.inquiry.conclude()
             elif self.tracer.skips_in_a_row:
-                self.tracer.judge_last_skips(self.inquiry.cause_of_bad_gradients(self._wasted_passes, is_scaled=True))
+                self.tracer.judge_last_skips(self.inquiry.cause_of_bad_gradients(self._skipped_passes, is_scaled=True))
                 self.inquiry.conclude()
         self.updates.report()
 
-    def _cause_of_wasted_steps(self) -> Sighting | None:
-        skipped, loss = max(self._calls_without_backward.values(), default=0), self.tape.latest_differentiable
-        if skipped >= WASTED_STEPS and loss and self.tracer.clock.has_optimizer:
-            found = self.inquiry.in_result_of(loss)
-            return wasted(self.tracer.sighting(found[0], Where.WASTED_STEPS), skipped) if found else None
-        if self._wasted_steps < WASTED_STEPS:
+    def _cause_of_skipped_steps(self) -> Sighting | None:
+        skipped = max(self._calls_without_backward.values(), default=0)
+        if skipped < WASTED_STEPS or not self.tracer.clock.has_optimizer:
             return None
-        birth = self._clip_overflow._replace(step=self.tracer.step - self._wasted_steps)
-        overflow = Found("+inf", Trail(birth))
-        cause = self.inquiry.cause_of_bad_gradients(self._wasted_passes, is_scaled=False)
-        return wasted(cause or self.tracer.sighting(overflow, Where.WASTED_STEPS), self._wasted_steps)
+        losses = filter(None, (self.tape.latest_differentiable, self._loss_before_evaluation))
+        found = next((each for loss in losses for each in self.inquiry.in_result_of(loss)), None)
+        return found and wasted(self.tracer.sighting(found, Where.WASTED_STEPS), skipped)
+
+    def _cause_of_wasted_steps(self) -> Sighting | None:
+        if self.tracer.has_failed or not (streak := self._wasted.up_to_the_end()):
+            return None
+        steps, passes = streak
+        cause = self.inquiry.cause_of_bad_gradients(passes, is_scaled=False)
+        if not cause and self._clip_overflow:
+            overflow = Trail(self._clip_overflow._replace(step=self.tracer.step - steps))
+            cause = self.tracer.sighting(Found("+inf", overflow), Where.WASTED_STEPS)
+        return wasted(cause or self.inquiry.unexplained_gradients(passes[-1]), steps)
 
     @contextmanager
     def _checking(self) -> Iterator[None]:

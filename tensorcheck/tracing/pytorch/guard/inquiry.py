@@ -1,9 +1,12 @@
 """Finds out why a step has gone bad, and tells the tracer."""
 
+import gc
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
+
+import torch
 
 from tensorcheck.tracing.events import Birth, Cause, Found, Phase, Priority, Replayed, Sighting, Site, Trail, Where
 from tensorcheck.tracing.identity import ByIdentity
@@ -32,10 +35,16 @@ class Update(NamedTuple):
 
 
 class Inquiry:
-    def __init__(self, state: ProgramState, tracing: Callable[[], AbstractContextManager[None]]) -> None:
-        """`tracing` switches the full tracer on."""
+    def __init__(
+        self, state: ProgramState, tracing: Callable[[], AbstractContextManager[None]], generators: Sequence[Any]
+    ) -> None:
+        """`tracing` switches the full tracer on. `generators` are the models' own."""
+        self._generators = generators
         self.state, self.tracer, self._tracing = state, state.tracer, tracing
         self.optimizers = ByIdentity[None]()
+        # These are kept alive, since a program may drop them before they are checked at its end.
+        self._stepping: dict[int, Any] = {}
+        self.trained_by_hand: Sequence[Any] = ()
         self.last_update: Update | None = None
         self.has_lost_its_weights = False  # Then a program that goes on is bad in every step, and is not replayed.
         self._inputs: dict[str, Any] = {}  # Of the latest replay.
@@ -46,7 +55,29 @@ class Inquiry:
         """Those that an optimizer updates, or all."""
         optimizers = [optimizer] if optimizer else list(self.optimizers)
         found = [each for one in optimizers for group in one.param_groups for each in group["params"]]
-        return found if optimizer else found + [each for model in self._models for each in model.parameters()]
+        if optimizer:
+            return found
+        return [*found, *self.trained_by_hand, *(each for model in self._models for each in model.parameters())]
+
+    def gradients(self) -> list[Any]:
+        parameters = (each for optimizer in self.optimizers for each in self.parameters(optimizer))
+        return [each.grad for each in parameters if each.grad is not None]
+
+    def keep(self, optimizer: Any) -> None:
+        self.optimizers[optimizer], self._stepping[id(optimizer)] = None, optimizer
+
+    def release_optimizers(self) -> None:
+        """When the program makes a new one, and may be done with those before."""
+        if self._stepping:
+            self.bad_weights()
+            self._stepping = {}
+
+    def weights_of_other_modules(self, older: Container[Any]) -> list[Named]:
+        """Of those that were never called, such as a moving average of the model."""
+        modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
+        made = [each for each in modules if "_parameters" in vars(each) and each not in older]
+        named = (pair for each in made for pair in each.named_parameters(type(each).__name__, recurse=False))
+        return [(name, each) for name, each in named if not torch.nn.parameter.is_lazy(each)]
 
     def unchecked(self, parameters: Sequence[Any]) -> Sequence[Any]:
         return (
@@ -71,36 +102,45 @@ class Inquiry:
 
     # The verdicts
 
-    def bad_weights(self) -> bool:
+    def bad_weights(self, others: Sequence[Named] = ()) -> bool:
         """Reports parameters or optimizer state that have gone bad since the last check. Returns whether any have."""
-        parameters = [each for _, each in bad_among(("", each) for each in self.unchecked(self.parameters()))]
-        state = list(self._bad_optimizer_state())
+        named = [*(("", each) for each in self.parameters()), *others]
+        parameters = bad_among((name, each) for name, each in named if each not in self._known_parameters)
+        state = [
+            (f"{key} of {self.state.name_of(parameter) or 'a parameter'}", tensor)
+            for parameter, key, tensor in self.optimizer_state()
+            if has_nonfinite([tensor])
+        ]
         if not (parameters or state):
             return False
-        for tensor in (*parameters, *(each for _, each in state)):
+        for _, tensor in (*parameters, *state):
             self._known_parameters[tensor] = None
         self.has_lost_its_weights = True
         if not self._harms():  # Otherwise they follow from a harm that is known.
             update = self.last_update or Update(self.state.blame.sites.here(), self.tracer.step)
-            bad = (self.state.name_of(parameters[0]), parameters[0]) if parameters else state[0]
+            name, tensor = (parameters or state)[0]
+            bad = name or self.state.name_of(tensor), tensor
             self._inputs = {}
             with self.tracer.replaying():
                 self.tracer.fail(self._unexplained(bad, Where.PARAMETER if parameters else Where.OPTIMIZER, update))
                 self.conclude(Replayed("impossible", "the weights from before the update are gone"))
         return True
 
-    def _bad_optimizer_state(self) -> Iterator[Named]:
+    def optimizer_state(self) -> Iterator[tuple[Any, str, Any]]:
+        """Each tensor that has not been reported, after its parameter and its key."""
         for optimizer in self.optimizers:
             for parameter, state in list(optimizer.state.items()):
                 for key, tensor in values.named_tensors(state):
-                    if tensor not in self._known_parameters and has_nonfinite([tensor]):
-                        yield f"{key} of {self.state.name_of(parameter) or 'a parameter'}", tensor
+                    if tensor not in self._known_parameters:
+                        yield parameter, key, tensor
 
     def bad_step(self, passes: Sequence[Pass], parameters: Sequence[Any]) -> None:
         """A loss, a buffer or a gradient of one of `parameters` is bad, here or on another rank."""
         losses = bad_among(("", loss) for each in passes for loss in each.losses)
         gradients = bad_among((self.state.name_of(each), each.grad) for each in _with_bad_gradients(parameters)[-1:])
         buffers = bad_among(self.buffers(), may_be_masked=True)
+        # An Inf that the step does not make again has been written on purpose, as into a best loss.
+        with_nan = [(name, each) for name, each in buffers if each.isnan().any()]
         with self.tracer.replaying():
             with self._replay([buffer for _, buffer in buffers]) as replay:
                 gradient = self._run_passes(replay, passes)
@@ -108,8 +148,8 @@ class Inquiry:
                 self.tracer.fail(gradient)
             if self.tracer.has_replayed_harm:
                 self.conclude()
-            elif bad := losses or buffers or gradients:
-                where = Where.LOSS if losses else Where.BUFFER if buffers else Where.GRADIENT
+            elif bad := losses or with_nan or gradients:
+                where = Where.LOSS if losses else Where.BUFFER if with_nan else Where.GRADIENT
                 self._did_not_come_again(bad[0], where, replay, passes[-1].entry if passes else None)
         self._known_buffers.update((id(model), name) for model in self._models for name, _ in buffers)
 
@@ -127,6 +167,13 @@ class Inquiry:
         self.state.blame.is_scaled = is_scaled
         with self.tracer.replaying(), self._replay() as replay:
             return self._run_passes(replay, passes)
+
+    def unexplained_gradients(self, last: Pass) -> Sighting:
+        """For bad gradients that are gone, and that a replay has not made again."""
+        self._capture(Replayed("clean"))
+        return self._unexplained(
+            ("", torch.tensor(math.nan)), Where.GRADIENT, Update(last.entry.site, self.tracer.step)
+        )
 
     def in_result_of(self, entry: Entry) -> list[Found]:
         with self.tracer.replaying(), self._replay() as replay:
@@ -156,8 +203,8 @@ class Inquiry:
 
     @contextmanager
     def _replay(self, spoiled: Sequence[Any] = ()) -> Iterator[Replay]:
-        replay = Replay(self.state.blame)
-        with leaving_no_trace(self._models, self.parameters(), spoiled), self._tracing():
+        replay, self.state.blame.latest = Replay(self.state.blame), None
+        with leaving_no_trace(self._models, self.parameters(), spoiled, self._generators), self._tracing():
             yield replay
         self._inputs = replay.inputs
 

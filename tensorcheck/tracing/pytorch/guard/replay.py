@@ -45,12 +45,23 @@ class Replay:
                 with private.unobserved():
                     entry.random_state.restore()
             if not isinstance(function, torch.nn.Module):
+                self._note_targets(entry)
                 return function(*args, **kwargs)
             model = unwrapped(function)  # DDP would wait for the other ranks.
             for name, tensor in values.named_tensors({**dict(enumerate(args)), **kwargs}):
                 self.inputs[f"{type(model).__name__}#{entry.number}.{name}"] = tensor
             with _in_mode(model, is_training=entry.is_training):
                 return model(*args, **kwargs)
+
+    def _note_targets(self, entry: Entry) -> None:
+        """Data that meets a model's results, as labels do in a loss, is among the step's inputs."""
+        references: list[Made | Given] = []
+        with_leaves(entry.arguments, (Made, Given), references.append)
+        for position, each in enumerate(references if entry.follows_a_model else ()):
+            is_data = not each.entry.follows_a_model if isinstance(each, Made) else not each.tensor.requires_grad
+            if is_data:
+                name = getattr(entry.function, "__name__", "function")
+                self.inputs[f"{name}#{entry.number}.{position}"] = self._tensor_for(each)
 
     def _tensor_for(self, reference: Made | Given) -> Any:
         if isinstance(reference, Made):
@@ -63,13 +74,17 @@ class Replay:
         elif private.version_of(tensor) != reference.version:
             self.obstacle = "the program has overwritten an input"
         if id(tensor) not in self._copies:
-            self._copies[id(tensor)] = self.inputs[f"given{len(self._copies)}"] = self._copy(reference)
+            self._copies[id(tensor)] = self._copy(reference)
         return self._copies[id(tensor)]
 
     def _copy(self, given: Given) -> Any:
         """With the trails that the tensor has from the time before the first step."""
         with private.unobserved():
             copy = given.tensor.detach().clone().requires_grad_(given.tensor.requires_grad)
+            latest = self._blame.latest if given.tensor.grad_fn and has_nonfinite([copy]) else None
+            if latest:  # The replay of the model has just made it again, as with an auxiliary loss in an attribute.
+                self._blame.adopt(TorchValues(copy), latest)
+                return copy
             with self._standing_at(given.site or self._blame.sites.here()):
                 for found in self._blame.look_into(TorchValues(given.tensor), "new tensor"):
                     self._blame.adopt(TorchValues(copy), found)
@@ -106,10 +121,12 @@ def _in_mode(model: Any, *, is_training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def leaving_no_trace(models: Sequence[Any], parameters: Iterable[Any], spoiled: Iterable[Any]) -> Iterator[None]:
+def leaving_no_trace(
+    models: Sequence[Any], parameters: Iterable[Any], spoiled: Iterable[Any], generators: Sequence[Any]
+) -> Iterator[None]:
     """Restores gradients, buffers and random state. The `spoiled` buffers are made finite for the time being."""
     with private.unobserved():
-        random_state = RandomState.now()
+        random_state = RandomState.now(generators)
         gradients = {id(each): (each, each.grad) for each in parameters}
         owners = [each for model in models for each in model.modules()]
         buffers = [(owner, name, buffer) for owner in owners for name, buffer in owner.named_buffers(recurse=False)]

@@ -36,14 +36,13 @@ class RandomState(NamedTuple):
     restorers: Sequence[tuple[Callable[[Any], object], Any]]
 
     @staticmethod
-    def now(generator: Any = None, *, runs_python: bool = True) -> "RandomState":
+    def now(generators: Sequence[Any], *, runs_python: bool = True) -> "RandomState":
         saved: list[tuple[Callable[[Any], object], Any]] = [(torch.set_rng_state, torch.get_rng_state())]
         if runs_python:
             saved += [(random.setstate, random.getstate()), (np.random.set_state, np.random.get_state())]
         if device := _accelerator():
             saved.append((device.set_rng_state, device.get_rng_state()))
-        if isinstance(generator, torch.Generator):
-            saved.append((generator.set_state, generator.get_state()))
+        saved += [(each.set_state, each.get_state()) for each in generators if isinstance(each, torch.Generator)]
         return RandomState(saved)
 
     def restore(self) -> None:
@@ -96,6 +95,10 @@ class Entry:
     random_state: RandomState | None
     is_training: bool  # Of a module.
 
+    @property
+    def follows_a_model(self) -> bool:
+        return self.since < 0
+
 
 class Made(NamedTuple):
     """A tensor among the results of an entry."""
@@ -129,7 +132,8 @@ def tensors_of(result: Any) -> list[Any]:
 
 
 class Tape(threading.local):
-    def __init__(self, here: Callable[[], Site]) -> None:
+    def __init__(self, here: Callable[[], Site], generators: Sequence[Any]) -> None:
+        self._generators = generators
         self._here, self._numbers, self._generation = here, count(), 0
         self._made, self._loaded_at = ByIdentity[Made](), ByIdentity[Site]()
         self.latest: Entry | None = None
@@ -142,7 +146,7 @@ class Tape(threading.local):
             if before[tensor].entry.since == self._generation:
                 self._made[tensor] = before[tensor]
         self._generation += 1
-        self.latest = self.latest_differentiable = None
+        self.latest = None
 
     def entry_for(
         self, function: Any, args: Any, kwargs: Any, *, is_model: bool = True, is_random: bool = True
@@ -166,7 +170,7 @@ class Tape(threading.local):
             -1 if is_model else min((each.since for each in sources), default=self._generation),
             self._here(),
             Modes.now(),
-            RandomState.now(kwargs.get("generator"), runs_python=is_model) if is_random else None,
+            RandomState.now([kwargs.get("generator"), *self._generators], runs_python=is_model) if is_random else None,
             getattr(function, "training", False) is True,
         )
         return self.latest
@@ -175,7 +179,8 @@ class Tape(threading.local):
         for position, tensor in enumerate(tensors_of(result)):
             if not isinstance(tensor, torch.nn.Parameter):
                 self._made[tensor] = Made(entry, position)
-                self.latest_differentiable = entry if tensor.requires_grad else self.latest_differentiable
+                if tensor.requires_grad and entry.follows_a_model:
+                    self.latest_differentiable = entry
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Runs and records one of PyTorch's functions."""
@@ -199,7 +204,9 @@ class Tape(threading.local):
     def _access(self, function: Any, args: Any) -> Any:
         """To an attribute. Few are tensors, as `T` is."""
         result = function(*args)
-        if isinstance(result, torch.Tensor) and (result.grad_fn or args[0] in self._made):
+        if function == torch.Tensor.requires_grad.__set__ and args[0] in self._made:
+            self._note_write(args[0], self.entry_for(function, args, {}, is_model=False, is_random=False))
+        elif isinstance(result, torch.Tensor) and (result.grad_fn or args[0] in self._made):
             self.made(self.entry_for(function, args, {}, is_model=False, is_random=False), result)
         return result
 
