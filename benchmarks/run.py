@@ -193,6 +193,21 @@ def diff(folder, rounds):
         row(title, *cost(ours), ratio(h5diff, ours), ratio(numpy, ours))
 
 
+def conversions(folder, rounds):
+    heading("Q8_0 against bfloat16, with `--match values`", "time", "memory", "over the diff by names")
+    sizes = {"1.07B values in 112 tensors": (2048, 16), "1,001 tensors": (64, 143), "10,010 tensors": (64, 1430)}
+    for title, (width, layers) in sizes.items():
+        if not (place := folder / f"conversion-{width}-{layers}").exists():
+            subprocess.run([sys.executable, HERE / "conversion.py", place, str(width), str(layers)], check=True)
+        rest = place / "model.safetensors", "--max-rel-l2=15%"
+        commands = {
+            "values": tensorcheck("diff", place / "renamed.gguf", *rest, "--match=values"),
+            "names": tensorcheck("diff", place / "same-names.gguf", *rest),
+        }
+        by_values, by_names = race(commands, rounds).values()
+        row(title, *cost(by_values), ratio(by_values, by_names))
+
+
 def gradcheck(folder, rounds):
     heading("gradcheck", "time", "memory", "over --version")
     function = ["--fn", f"{HERE}/peers/one_wrong_element.py:sine", "--vjp", "sine_vjp", "--input", "x=random:1000000"]
@@ -256,7 +271,22 @@ def scale(folder, rounds):
 
 SUITES = {
     suite.__name__: suite
-    for suite in [scan, types, quantized, axes, paths, growth, peers, write, diff, gradcheck, modules, trace, scale]
+    for suite in [
+        scan,
+        types,
+        quantized,
+        axes,
+        paths,
+        growth,
+        peers,
+        write,
+        diff,
+        conversions,
+        gradcheck,
+        modules,
+        trace,
+        scale,
+    ]
 }
 
 if __name__ == "__main__":

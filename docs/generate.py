@@ -40,6 +40,7 @@ BODIES = {
 ADDED_LATER = {
     "Check": "order mode checked left_out notes",
     "DiffEntry": "cosine",
+    "DiffTotals": "share_compared relative_l2 bits_per_weight",
     "TriedTensor": "nonzero absmax",
 }
 

@@ -1,7 +1,9 @@
-"""Makes the sample files beside this script: `python samples/make.py`. It needs the `test` extra."""
+"""Makes the sample files beside this script: `python samples/make.py`. It needs the `test` and `gguf` extras."""
 
+import json
 from pathlib import Path
 
+import gguf
 import h5py
 import ml_dtypes
 import numpy as np
@@ -24,7 +26,33 @@ def normal(seed, deviation):
     return {name: random.normal(0, deviation, shape).astype(np.float32) for name, shape in SHAPES.items()}
 
 
+def write_gguf(name, tensors):
+    writer, kind = gguf.GGUFWriter(HERE / name, "llama"), gguf.GGMLQuantizationType.Q4_0
+    for key, values in tensors.items():
+        writer.add_tensor(key, gguf.quants.quantize(values, kind), raw_dtype=kind)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+
+
+def model_and_exports():
+    """A model of three layers, its export to GGUF, and one by a converter with two faults."""
+    random = np.random.default_rng(2)
+    names = {"model.embed_tokens.weight": "token_embd.weight"}
+    names |= {f"model.layers.{i}.{kind}_proj.weight": f"blk.{i}.attn_{kind}.weight" for i in range(3) for kind in "qv"}
+    model = {name: random.normal(0, 0.05, (200 if "embed" in name else 32, 32)).astype(np.float32) for name in names}
+    (HERE / "model").mkdir(exist_ok=True)
+    (HERE / "model/config.json").write_text(json.dumps({"num_hidden_layers": 3, "rope_theta": 10000.0}) + "\n")
+    save_file(model, HERE / "model/model.safetensors")
+    export = {names[name]: values for name, values in model.items()}
+    for name in (name for name in export if "attn_q" in name):
+        export[name] = export[name].reshape(2, 2, 8, 32).swapaxes(1, 2).reshape(32, 32)
+    write_gguf("model.Q4_0.gguf", export)
+    export["blk.1.attn_q.weight"] = model["model.layers.1.q_proj.weight"]
+    export["token_embd.weight"][-2:] = 0
+    write_gguf("broken.Q4_0.gguf", export)
+
+
 def main():
+    model_and_exports()
     weights = normal(0, 0.05)
     weights["norm.weight"] += 1
     weights["embed.weight"][3, 7] = 512  # An outlier of the kind that large models have.

@@ -9,7 +9,7 @@ from tensorcheck.cli.output import reporting
 from tensorcheck.features.diff import job
 from tensorcheck.features.diff.request import Request
 from tensorcheck.features.diff.results import Diff
-from tensorcheck.policy import DIFF_ORDERS
+from tensorcheck.policy import DIFF_MATCHES, DIFF_ORDERS, relative_limit
 from tensorcheck.report import Report
 from tensorcheck.runtime import Runtime
 
@@ -20,7 +20,14 @@ from tensorcheck.runtime import Runtime
 @click.argument("b", type=options.PATH)
 @click.option("--rtol", type=options.TOLERANCE, help="Accept |a - b| <= atol + rtol·|b|.")
 @click.option("--atol", type=options.TOLERANCE, help="See --rtol.")
-@click.option("--max-rel-l2", type=options.TOLERANCE, help="Accept |a - b| / |b| up to this, for each whole tensor.")
+@click.option(
+    "--max-rel-l2",
+    type=options.Checked("SHARE", relative_limit),
+    help="Accept |a - b| / |b| up to this, such as 15%, if no row is plainly wrong.",
+)
+@click.option(
+    "--match", type=click.Choice(DIFF_MATCHES), help="Pair tensors by their names (the default), or by their values."
+)
 @click.option("--strip-prefix", metavar="TEXT", multiple=True, help="Remove this prefix from the names on both sides.")
 @click.option(
     "--rename", metavar="REGEX TEXT", nargs=2, multiple=True, help="Replace the matches of REGEX in tensor names."
@@ -35,7 +42,7 @@ def command(runtime: Runtime, **flags: Any) -> Report[Diff]:
     \b
     Examples:
       tensorcheck diff model-fp16/ model/
-      tensorcheck diff model-int4/ model/ --max-rel-l2 0.15
+      tensorcheck diff model.Q4_K_M.gguf model/ --match values --max-rel-l2 15%
       tensorcheck diff new.pt old.safetensors --strip-prefix module. --rtol 1e-5
     """
     return job.run(Request(**flags), runtime)

@@ -158,9 +158,10 @@ class TensorFile:
     # number to its name, or to None if no name was saved.
     optimizers: dict[str, list[dict[int, str | None]]] = field(default_factory=dict)
     numbers: dict[str, float] = field(default_factory=dict)  # Python numbers that may be metrics, such as a loss.
+    settings: dict[str, float] = field(default_factory=dict)  # All its plain numbers, if the options keep them.
     # Python numbers that are Inf, or are a NaN attribute of an object. Healthy checkpoints have these.
     tolerated_numbers: dict[str, float] = field(default_factory=dict)
-    origin: Any = None  # What the format's writer needs to know.
+    origin: Any = None  # What the format's writer or decoder needs to know.
     is_netcdf: bool = False
     subclasses: dict[str, str] = field(default_factory=dict)  # By name, the class of each PyTorch tensor subclass.
     ties: dict[str, str] = field(default_factory=dict)  # Maps each tied name that was not saved to the name that was.
@@ -204,3 +205,4 @@ class ReadOptions(NamedTuple):
     assume_dtype: DType | None = None  # The dtype of raw bytes, where the file does not record one.
     follow_external: bool = False  # Whether references may leave the file's folder tree.
     as_stored: bool = False  # Whether packed and quantized tensors are left undecoded.
+    keeps_settings: bool = False  # Whether all numbers outside of tensors are kept, for a diff.

@@ -38,6 +38,8 @@ def size(nbytes: float) -> str:
 def percent(part: float, whole: float) -> str:
     """A share in percent. A share that is not exactly none or all is never rounded to 0% or 100%."""
     share = 100 * part / whole
+    if share >= 1000:
+        return f"{number(share)}%"
     if 99.9 < share < 100:
         return ">99.9%"
     return "<0.01%" if 0 < share < 0.01 else f"{share:.3g}%"

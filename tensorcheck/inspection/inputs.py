@@ -20,6 +20,7 @@ from tensorcheck.files.formats.signatures import FileHead
 from tensorcheck.files.storage import Region, open_store, opened
 from tensorcheck.measure import Engine
 
+_CONFIGS = ("config.json", "adapter_config.json")
 _PART_OF_ANOTHER_FILE = "a part of another file"
 
 
@@ -29,6 +30,7 @@ class Inputs(NamedTuple):
     files: Mapping[TensorFile, Located]
     selection: Selection
     found: SearchResult
+    configs: Mapping[TensorFile, Located] = {}  # The models' config.json files, in the folders that were named.
 
     @staticmethod
     def of(file: TensorFile, selection: Selection = Selection()) -> "Inputs":  # noqa: B008
@@ -41,7 +43,9 @@ class Inputs(NamedTuple):
         for file, why in reasons.items():
             is_selected = file.problems or any(self.selection.within(file))
             found.set_aside(self.files[file], Fate.NOT_READ if is_selected else Fate.LEFT_OUT, why)
-        return Inputs({file: each for file, each in self.files.items() if file not in reasons}, self.selection, found)
+        return self._replace(
+            files={file: each for file, each in self.files.items() if file not in reasons}, found=found
+        )
 
     def selected(self) -> list[Selected]:
         return [each for file in self.files for each in self.selection.within(file)]
@@ -59,7 +63,7 @@ class Inputs(NamedTuple):
     def findings(self) -> list[Finding]:
         """What the readers found in the headers, about whole files or about selected tensors."""
         found = []
-        for file in (file for file in self.files if file.findings):
+        for file in (file for file in (*self.files, *self.configs) if file.findings):
             is_selected = {tensor.name: self.selection.takes(tensor) for tensor in file.tensors}
             found += [
                 finding
@@ -188,7 +192,17 @@ def open_paths(paths: Sequence[str], selection: Selection, engine: Engine) -> In
     _check_shards_against_indexes(files, found)
     for model in _grouped_by_model(files, found):
         encodings.decode(model, as_stored=selection.read.as_stored)
-    return Inputs(files, selection, found)
+    return Inputs(files, selection, found, _configs_among(found, selection))
+
+
+def _configs_among(found: SearchResult, selection: Selection) -> dict[TensorFile, Located]:
+    left_out = {item.file for item in having(Fate.LEFT_OUT, found.items)}
+    named = [each for each in found.others if os.path.basename(each.relative) in _CONFIGS and each.path not in left_out]
+    if not named:
+        return {}
+    from tensorcheck.files.formats.configs import read_config
+
+    return {read_config(each.path, selection.read): each for each in named}
 
 
 def _excuse_parts_of_other_files(files: dict[TensorFile, Located], found: SearchResult) -> None:

@@ -1,5 +1,6 @@
 """What the user demands of tensors and what is excused, and how that turns a job's results into a report."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from tensorcheck.policy.conditions import Condition
 
 FORBIDDABLE = ("all-zero", "zero-rows", "empty", "outlier")
+DIFF_MATCHES = ("names", "values")
 DIFF_ORDERS = ("relative_l2", "cosine", "max_absolute", "max_relative", "different", "name", "file")
 # The kinds of value that each word of an `allow` stands for.
 KINDS = {"nan": ("nan",), "inf": ("+inf", "-inf"), "+inf": ("+inf",), "-inf": ("-inf",)}
@@ -70,6 +72,22 @@ def allowed_by(word: str) -> Sequence[str]:
     return (word, *KINDS["nan"], *KINDS["inf"]) if word == "nonfinite" else (word,)
 
 
+def relative_limit(given: str | float) -> float:
+    """Parses --max-rel-l2: a share such as 0.15, or a percentage such as "15%"."""
+    text = str(given).strip()
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise UsageError(f"max_rel_l2 must be finite, and 0 or more, as 0.15 and 15% are, not {given!r}")
+    if number >= 1 and not text.endswith("%"):
+        raise UsageError(
+            f"a relative error of {number:g} is {number:.0%}, which a wiped tensor meets. Write {number:g}%"
+        )
+    return number / 100 if text.endswith("%") else number
+
+
 class Tolerances(NamedTuple):
     """The limits of a diff. None means that a limit is not set."""
 
@@ -106,6 +124,7 @@ class DiffPolicy(NamedTuple):
     allow: Sequence[PolicyRule] = ()
     flag_tolerances: Tolerances = Tolerances()  # From flags, which override all that the file says.
     order: str | None = None
+    match: str = "names"
     strict: bool = False
     selection: Selection = Selection()
     source: str | None = None

@@ -14,6 +14,7 @@ from tensorcheck.core.selection import Selection
 from tensorcheck.core.tensor import ReadOptions
 from tensorcheck.files.storage import opened
 from tensorcheck.policy import (
+    DIFF_MATCHES,
     DIFF_ORDERS,
     FORBIDDABLE,
     DiffPolicy,
@@ -22,6 +23,7 @@ from tensorcheck.policy import (
     PolicyRule,
     Tolerances,
     allowed_by,
+    relative_limit,
 )
 
 if TYPE_CHECKING:
@@ -204,7 +206,11 @@ _SHARED_KEYS: KeyTable = {
     "assume-dtype": ("assume_dtype", lambda value: parse_dtype(_text(value))),
     "strict": ("strict", _boolean),
 }
-_TOLERANCE_KEYS: KeyTable = {"rtol": ("rtol", _limit), "atol": ("atol", _limit), "max-rel-l2": ("max_rel_l2", _limit)}
+_TOLERANCE_KEYS: KeyTable = {
+    "rtol": ("rtol", _limit),
+    "atol": ("atol", _limit),
+    "max-rel-l2": ("max_rel_l2", lambda value: relative_limit(value) if isinstance(value, str) else _limit(value)),
+}
 _DIFF_RULE_KEYS: KeyTable = {"tensors": ("tensors", _list_of(_text)), **_TOLERANCE_KEYS}
 _DIFF_KEYS: KeyTable = {
     **_TOLERANCE_KEYS,
@@ -214,6 +220,7 @@ _DIFF_KEYS: KeyTable = {
     "common": ("common", _boolean),
     "allow": ("allow", _list_of(_allowance)),
     "sort": ("order", _one_of(*DIFF_ORDERS)),
+    "match": ("match", _one_of(*DIFF_MATCHES)),
     "as-stored": ("as_stored", _boolean),
     "rule": ("rules", _tables(_diff_rule, "diff.rule")),
 }

@@ -98,11 +98,10 @@ def test_external_data_stays_within_the_folder(cli, web):
 def test_a_public_model(cli, name):
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
     assert cli("scan", path, "--strict").code == 0
-    graph, found = onnx.load(path).graph, cli("scan", path).tensors
+    graph, found = onnx.load(path).graph, cli("scan", path, "--as-stored").tensors
     wanted = {tensor.name: tensor for tensor in graph.initializer}
     wanted |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
-    bytewise = {key for key, each in wanted.items() if each.data_type in (TensorProto.INT8, TensorProto.UINT8)}
-    assert opaque_in(cli("scan", path)) == {key for key in bytewise if not key.endswith("zero_point")}
+    assert not opaque_in(cli("scan", path))
     for key, tensor in wanted.items():
         values = numpy_helper.to_array(tensor)
         assert (found[key]["dtype"], found[key]["shape"]) == (values.dtype.name, list(values.shape))
@@ -129,17 +128,17 @@ def opaque_in(outcome):
 @pytest.mark.parametrize(
     ("program", "codes"),
     [
-        ("DequantizeLinear w scale zero y", {"w"}),
+        ("DequantizeLinear w x zero y", {"w"}),
         ("MatMulInteger x w zero zero y", {"w"}),
         ("ConvInteger x w y", {"w"}),
-        ("QLinearConv x scale zero w scale zero scale zero bias y", {"w", "bias"}),
+        ("QLinearConv x scale zero w x zero scale zero bias y", {"w", "bias"}),
         ("MatMulNBits x w scale zero ids y", {"w"}),
-        ("GatherBlockQuantized w ids scale y", {"w"}),
-        ("Gather w ids a, Transpose a b, Concat x b c, DequantizeLinear c scale y", {"w"}),
+        ("GatherBlockQuantized w ids x y", {"w"}),
+        ("Gather w ids a, Transpose a b, Concat x b c, DequantizeLinear c bias y", {"w"}),
         ("Gather w ids a, Add a bias y", set()),
     ],
 )
-def test_no_bound_applies_to_codes(cli, program, codes):
+def test_no_bound_applies_to_codes_that_are_not_decoded(cli, program, codes):
     steps = [step.split() for step in program.split(",")]
     nodes = [helper.make_node(op, inputs, [output]) for op, *inputs, output in steps]
     save(nodes, [numpy_helper.from_array(np.asarray(values), name) for name, values in PARTS.items()])
@@ -154,7 +153,7 @@ def test_codes_in_a_graph_are_not_decoded_by_their_names(cli):
     parts = {"fc.weight": CODES, "fc.weight_scale": np.float32([1, 2, 3, 4])}
     nodes = [helper.make_node("Constant", [], [name], value=numpy_helper.from_array(parts[name])) for name in parts]
     save([*nodes, helper.make_node("DequantizeLinear", list(parts), ["y"], axis=1)])
-    assert opaque_in(cli("scan", "m.onnx")) == {"fc.weight"}
+    assert cli("scan", "m.onnx").tensors["fc.weight"]["l2"] == pytest.approx(np.linalg.norm(CODES * [1, 2, 3, 4]))
 
 
 @pytest.mark.parametrize("flags", [[], ["--decode"]])

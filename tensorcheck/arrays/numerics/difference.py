@@ -1,7 +1,7 @@
 """How the values of two tensors differ."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from tensorcheck.arrays import numerics
 from tensorcheck.arrays.numerics import twin
 from tensorcheck.arrays.numerics.decode import decode, flat, is_missing, nonfinite, to_json
+from tensorcheck.arrays.numerics.lines import Axes, PartialSums, sums_of_lines
 from tensorcheck.arrays.numerics.pattern import Marks
 from tensorcheck.arrays.numerics.stats import measure, measure_decoded
 from tensorcheck.core.boxes import Box, Shape, index_in
@@ -58,6 +59,7 @@ class Difference(NamedTuple):
     reference: Norm = Norm()  # The norm of b.
     own: Norm = Norm()  # The norm of a.
     gaps: Marks = Marks()  # Missing on one side only.
+    lines: PartialSums | None = None  # The squares of the three in each row and column, if they were asked for.
 
     @property
     def relative_l2(self) -> float:
@@ -83,13 +85,25 @@ class Difference(NamedTuple):
         error, reference, own = (
             Norm(each.squares * times, each.exponent) for each in (self.error, self.reference, self.own)
         )
-        return Difference(
-            over, unmatched, self.shared * times, self.absolute, self.relative, error, reference, own, gaps
+        return self._replace(
+            over=over,
+            unmatched=unmatched,
+            shared=self.shared * times,
+            error=error,
+            reference=reference,
+            own=own,
+            gaps=gaps,
         )
 
     def merge(self, other: "Difference") -> "Difference":
         pairs: Any = zip(self, other, strict=True)
-        return Difference(*(mine + theirs if type(mine) is int else mine.merge(theirs) for mine, theirs in pairs))
+        return Difference(*(_merged(mine, theirs) for mine, theirs in pairs))
+
+
+def _merged(mine: Any, theirs: Any) -> Any:
+    if mine is None:
+        return theirs
+    return mine + theirs if type(mine) is int else mine.merge(theirs)
 
 
 def difference_around_gaps(
@@ -99,6 +113,7 @@ def difference_around_gaps(
     allowed: Collection[str],
     pair: tuple[Array, Array],
     box: Box,
+    judged: Sequence[Axes] = (),
 ) -> Difference:
     """Like `difference`, for tensors with missing values.
 
@@ -116,20 +131,29 @@ def difference_around_gaps(
     )
     missing_a, missing_b = missing_a | (nan_a & missing_b), missing_b | (nan_b & missing_a)
     a, b = (np.where(missing_a | missing_b, block.dtype.type(0), block) for block in pair)
-    found = difference(types, tolerance, allowed, (a, b), box)
+    found = difference(types, tolerance, allowed, (a, b), box, judged)
     return found._replace(gaps=Marks.of(missing_a != missing_b, box), shared=found.shared + undeclared)
 
 
 @np.errstate(all="ignore")
 def difference(
-    types: tuple[DType, DType], tolerance: Tolerance, allowed: Collection[str], pair: tuple[Array, Array], box: Box
+    types: tuple[DType, DType],
+    tolerance: Tolerance,
+    allowed: Collection[str],
+    pair: tuple[Array, Array],
+    box: Box,
+    judged: Sequence[Axes] = (),
 ) -> Difference:
-    """Compares two stored blocks. `allowed` has the kinds of NaN and Inf that are accepted if both sides have them."""
+    """Compares two stored blocks. `allowed` has the kinds of NaN and Inf that are accepted if both sides have them.
+
+    The lines of the `judged` axes are measured too.
+    """
     blocks = flat(pair[0]), flat(pair[1])
     reference = measure(blocks[1], types[1])
-    if types[0] is types[1] and _same_bytes(*blocks):
+    if types[0] is types[1] and _same_bytes(*blocks) and not (judged and reference.nonfinite):
         shared = reference.count_of(reference.kinds(without=allowed))
-        return Difference(shared=shared, reference=reference.norm, own=reference.norm)
+        lines = sums_of_lines("reference", decode(blocks[1], types[1]), box, judged) if judged else None
+        return Difference(shared=shared, reference=reference.norm, own=reference.norm, lines=lines)
     own = measure(blocks[0], types[0])
     a, b = map(decode, blocks, types)
     unmatched, shared = Marks(), 0
@@ -154,7 +178,16 @@ def difference(
         error=Norm(squares) if is_accurate else _scaled_error_norm(a, b),
         reference=reference.norm,
         own=own.norm,
+        lines=_lines_of(a, b, box, judged) if judged else None,
     )
+
+
+def _lines_of(a: Array, b: Array, box: Box, judged: Sequence[Axes]) -> PartialSums:
+    error = a - b if a.dtype == b.dtype == np.float32 else twin.absolute_difference(a, b)
+    sums = PartialSums()
+    for name, values in ("error", error), ("reference", b), ("own", a):
+        sums.merge(sums_of_lines(name, values, box, judged))
+    return sums
 
 
 def _error_at(position: int, a: Array, b: Array, box: Box, *, relative: bool) -> Worst:

@@ -288,3 +288,9 @@ def compare(a: Array, b: Array, tolerance: tuple[float, float, float, float]) ->
         allowed = allowed + np.hypot.reduce([np.maximum(binade * rounding, least_rounding) for binade in binades])
     over, ratios = gaps > allowed, gaps / np.where(gaps == 0, 1, sizes)
     return int(over.sum()), int(over.argmax()), int(gaps.argmax()), int(ratios.argmax()), float(np.square(gaps).sum())
+
+
+def line_squares(values: Array, of_rows: Array, of_columns: Array) -> None:
+    """The sum of squares of each row and each column of a matrix. Unlike the C kernel, it takes any real type."""
+    squares = np.square(values.reshape(len(of_rows), len(of_columns)), dtype=of_rows.dtype)
+    of_rows[:], of_columns[:] = squares.sum(axis=1), squares.sum(axis=0)

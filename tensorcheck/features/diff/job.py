@@ -1,34 +1,36 @@
-"""Runs a diff: pairs the tensors of two sides by name, and compares each pair block by block."""
+"""Runs a diff: pairs the tensors of two sides, compares each pair, and judges what differs."""
 
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
-from tensorcheck.arrays.numerics.decode import NONFINITE_KINDS
-from tensorcheck.arrays.numerics.difference import Difference, Tolerance, difference, difference_around_gaps
+from tensorcheck.arrays.numerics.difference import Difference
 from tensorcheck.core import locations, words
-from tensorcheck.core.boxes import Box
 from tensorcheck.core.findings import Fate, Finding, Item, failed, having
 from tensorcheck.core.selection import Selected, Selection
 from tensorcheck.core.tensor import Labels
 from tensorcheck.features.diff import ties
+from tensorcheck.features.diff.causes import with_causes
+from tensorcheck.features.diff.compare import compare
+from tensorcheck.features.diff.coverage import Coverage, bits_per_weight, is_implied
 from tensorcheck.features.diff.names import Side, match_by_name, prefix_advice
-from tensorcheck.features.diff.pair import BlockPair, PairedSource, SharedGap
 from tensorcheck.features.diff.request import Request
-from tensorcheck.features.diff.results import Diff, DiffTotals, entry_of
-from tensorcheck.features.diff.rules import SAME_NONFINITE, Compared, ComparedLabels, Unpaired
+from tensorcheck.features.diff.results import Diff, DiffTotals, entry_of, relative_l2_of
+from tensorcheck.features.diff.rules import SAME_NONFINITE, Cause, Compared, ComparedLabels, Unpaired
+from tensorcheck.features.diff.settings import different_settings, unreadable_settings
+from tensorcheck.features.diff.values.layouts import LAYOUTS, aligned
+from tensorcheck.features.diff.values.pairing import plans_for
+from tensorcheck.features.diff.values.sketch import Sketches
 from tensorcheck.features.diff.view import view_of
 from tensorcheck.files.formats.common.rules import PYTHON_FLOAT
 from tensorcheck.inspection.inputs import open_paths
-from tensorcheck.measure import Engine, Failure
-from tensorcheck.measure.plan import Job
-from tensorcheck.measure.valid_range import OutOfRange, out_of_range
-from tensorcheck.policy import DiffPolicy, Policy, Tolerances, build_report, judge
+from tensorcheck.measure import Engine
+from tensorcheck.policy import DiffPolicy, Policy, build_report, judge
 from tensorcheck.report import Report
 from tensorcheck.runtime import Runtime
 
+MIN_COMMON_SHARE = 0.5
 _SORT_KEYS: dict[str | None, Callable[[Compared, Difference], Any]] = {
     # Without --sort: pairs of different shapes, then those that fail, each by NaN or Inf on one side and then by error.
     None: lambda pair, found: (
@@ -67,37 +69,86 @@ def _open_side(label: str, own: Any, other: Any, selection: Selection, engine: E
 def _diff(a: Side, b: Side, policy: DiffPolicy, engine: Engine) -> Report[Diff]:
     in_a, in_b, inventory, notes = match_by_name(a, b, policy.prefixes, policy.renames)
     notes += [*ties.add_tied_names(in_b, in_a, b.label), *ties.add_tied_names(in_a, in_b, a.label)]
-    pairs = [_with_tolerances(Compared(name, in_a[name], in_b[name], b.label), policy) for name in in_a if name in in_b]
-    unpaired = [
-        Unpaired(name, each, is_reference=False, other_side=b.label) for name, each in in_a.items() if name not in in_b
-    ]
-    unpaired += [
-        Unpaired(name, each, is_reference=True, other_side=a.label) for name, each in in_b.items() if name not in in_a
-    ]
+    sketches = Sketches(engine)
+    pairs = _pairs_by_values(in_a, in_b, b.label, sketches) if policy.match == "values" else _pairs(in_a, in_b, b.label)
+    pairs = [_with_tolerances(pair, policy) for pair in pairs]
+    coverage = Coverage(in_a, in_b, pairs)
+    unpaired = coverage.unpaired(a.label, b.label)
     inventory += [_fate_of_unpaired(each, policy) for each in unpaired]
     quantizations = _quantizations(in_a), _quantizations(in_b)
     mismatches = _mismatches(unpaired, policy, *quantizations)
     if having(Fate.FAILED, inventory):
         mismatches = unpaired = []  # A tensor may only seem to be missing, because its file cannot be read.
-    elif not pairs and not mismatches:
-        cause = "the two sides share no name" if unpaired else "no tensor is selected"
-        inventory.append(failed(None, None, f"nothing to compare: {cause}"))
+    else:
+        inventory += _errors_if_too_little(pairs, coverage, bool(unpaired), bool(mismatches), policy)
 
-    compared = _compare(pairs, policy, engine, inventory)
+    compared = with_causes(compare(pairs, policy, engine, inventory), in_b, sketches)
+    compared.sort(key=lambda pair: _SORT_KEYS[policy.order](pair, pair.difference or Difference()))
+    settings = different_settings(a.inputs, b.inputs, b.label, policy.flag_tolerances.overriding(policy.tolerances))
+    inventory += unreadable_settings(a.inputs, b.inputs)
     for side in (a, b):
         inventory += side.inputs.changed_or_corrupt(engine, inventory)
     unused_rules = [rule for rule in policy.rules if not any(pair.matches(rule.tensors) for pair in pairs)]
     judging = Policy(policy.allow, strict=policy.strict, source=policy.source)
     findings = _header_findings(a, b) + judge(
-        [*mismatches, *compared, *_labels_to_compare(compared), *unused_rules], judging
+        [*mismatches, *compared, *settings, *_labels_to_compare(compared), *unused_rules], judging
     )
-    notes += _coverage_notes((a, b), unpaired, mismatches, quantizations[0] | quantizations[1]) + prefix_advice(
-        unpaired
-    )
+    notes += _coverage_notes((a, b), unpaired, mismatches, quantizations[0] | quantizations[1])
+    if policy.match == "names":
+        notes += prefix_advice(unpaired) or _advice_to_match_values(unpaired, compared)
     report = build_report(
-        "diff", _body(a, b, compared, policy), inventory, findings, a.inputs.notes + b.inputs.notes + notes, judging
+        "diff",
+        _body(a, b, compared, coverage, policy),
+        inventory,
+        findings,
+        a.inputs.notes + b.inputs.notes + notes,
+        judging,
     )
     return report.shown_with(view_of(compared))
+
+
+def _pairs(in_a: Mapping[str, Selected], in_b: Mapping[str, Selected], label: str) -> list[Compared]:
+    return [
+        Compared(name, each, in_b[name], label, name, (each.tensor, in_b[name].tensor))
+        for name, each in in_a.items()
+        if name in in_b
+    ]
+
+
+def _pairs_by_values(
+    in_a: Mapping[str, Selected], in_b: Mapping[str, Selected], label: str, sketches: Sketches
+) -> list[Compared]:
+    """A fused tensor of A has a pair for each of its parts."""
+    pairs = []
+    for name, plan in plans_for(in_a, in_b, sketches).items():
+        for part in plan:
+            a, b = in_a[name], in_b[part.name]
+            views = aligned(a.tensor, b.tensor, part.layout) if part.distance < math.inf else (a.tensor, b.tensor)
+            cause = None
+            if step := part.departure:
+                negation = "" if step in part.layout.steps(a.tensor.shape, b.tensor.shape) else "not "
+                cause = Cause(step, f"unlike the rest of its family, it is {negation}{LAYOUTS[step]}")
+            pairs.append(Compared(name, a, b, label, part.name, views, part.layout, cause=cause))
+    return pairs
+
+
+def _errors_if_too_little(
+    pairs: Sequence[Compared], coverage: Coverage, has_unpaired: bool, has_mismatches: bool, policy: DiffPolicy
+) -> list[Item]:
+    if not (pairs or has_mismatches):
+        cause = f"the two sides share no {policy.match.removesuffix('s')}" if has_unpaired else "no tensor is selected"
+        return [failed(None, None, f"nothing to compare: {cause}")]
+    if policy.common and (share := coverage.share(pairs)) < MIN_COMMON_SHARE:
+        message = f"--common covers only {words.percent(share, 1)} of the smaller side's values"
+        return [failed(None, None, f"{message}. To compare so few on purpose, name them with --include")]
+    return []
+
+
+def _advice_to_match_values(unpaired: Sequence[Unpaired], compared: Sequence[Compared]) -> list[str]:
+    advice = "To pair tensors by their contents, through transposes and the like, pass --match values"
+    if len({each.is_reference for each in unpaired}) == 2:
+        return [f"The names do not match. {advice}"]
+    return [advice] if any(pair.cause and pair.cause.name in LAYOUTS for pair in compared) else []
 
 
 def _with_tolerances(pair: Compared, policy: DiffPolicy) -> Compared:
@@ -121,6 +172,8 @@ def _mismatches(
     if policy.common:
         return []
     expects_same_scales = quantized_a and quantized_a == quantized_b
+    if policy.match == "values":
+        return [each for each in unpaired if not is_implied(each.selected)]
     return [each for each in unpaired if expects_same_scales or each.selected.tensor.role != "encoding"]
 
 
@@ -130,76 +183,6 @@ def _fate_of_unpaired(unpaired: Unpaired, policy: DiffPolicy) -> Item:
     if tensor.is_opaque and (policy.common or any(policy.flag_tolerances) or any(policy.tolerances)):
         return Item(Fate.NOT_READ, path, unpaired.name, f"it is {tensor.encoding}")
     return Item(Fate.LEFT_OUT, path, unpaired.name, "it has no counterpart")
-
-
-def _compare(pairs: Sequence[Compared], policy: DiffPolicy, engine: Engine, inventory: list[Item]) -> list[Compared]:
-    """The pairs that could be read, with their differences, in the report's order. Adds each fate to `inventory`."""
-    jobs = {pair.name: _comparison_job(pair, policy) for pair in pairs if pair.a.tensor.shape == pair.b.tensor.shape}
-    results = dict(zip(jobs, engine.fold(list(jobs.values()), "Comparing"), strict=True))
-    compared = []
-    for pair in pairs:
-        found = (results[pair.name] or Difference()) if pair.name in results else None  # An empty tensor has no blocks.
-        if isinstance(found, Failure):
-            inventory.append(failed(pair.a.file.path, pair.name, f"here or in {pair.b.file.path}: {found.message}"))
-        else:
-            inventory.append(Item(Fate.CHECKED, pair.a.file.path, pair.name))
-            compared.append(_with_far_values(pair._replace(difference=found), engine, inventory))
-    return sorted(compared, key=lambda pair: _SORT_KEYS[policy.order](pair, pair.difference or Difference()))
-
-
-def _comparison_job(pair: Compared, policy: DiffPolicy) -> Job:
-    a, b = pair.a.tensor, pair.b.tensor
-    types, limits = (a.dtype, b.dtype), (_element_tolerance(pair), _allowed_kinds(pair, policy))
-    if a.missing is None and b.missing is None:
-        compare_blocks = partial(difference, types, *limits)
-    else:
-        compare_blocks = partial(difference_around_gaps, types, (a.missing, b.missing), *limits)
-    source = PairedSource(a, b)
-    return Job(
-        source,
-        partial(_count_whole_gap, compare_blocks, source.gap) if source.gap else compare_blocks,
-        a.nbytes + b.nbytes,
-    )
-
-
-def _count_whole_gap(
-    compare_blocks: Callable[[BlockPair, Box], Difference], gap: SharedGap, blocks: BlockPair, box: Box
-) -> Difference:
-    return compare_blocks(blocks, box).repeated(gap.size if box == gap.box else 1)
-
-
-def _element_tolerance(pair: Compared) -> Tolerance:
-    """How far each single value may be off. With only --max-rel-l2 that is any distance, and for an index none."""
-    given, is_index = pair.tolerances, pair.a.tensor.role == "index" and not pair.a.tensor.dtype.inexact
-    if is_index or given == Tolerances():
-        return Tolerance.default(pair.a.tensor.dtype, pair.b.tensor.dtype)
-    return Tolerance(given.rtol or 0, given.atol or 0) if given.is_per_element else Tolerance(atol=math.inf)
-
-
-def _allowed_kinds(pair: Compared, policy: DiffPolicy) -> frozenset[str]:
-    """The kinds of NaN and Inf that get no warning where both sides have them."""
-    sides = pair.a, pair.b
-    both_have_fill = all(side.tensor.nan_is_fill or side.tensor.missing is not None for side in sides)
-    kinds = {"nan"} if both_have_fill and any(side.tensor.nan_is_fill for side in sides) else set()
-    for rule in policy.allow:
-        covers_file = any(Policy(source=policy.source).covers_file(rule, side.file.path) for side in sides)
-        if covers_file and (not rule.tensors or pair.matches(rule.tensors)):
-            kinds.update(rule.allow)
-    return frozenset(kinds.intersection(NONFINITE_KINDS))
-
-
-def _with_far_values(pair: Compared, engine: Engine, inventory: list[Item]) -> Compared:
-    """Adds each side's values far outside its valid range. They compare as missing, which would hide a blow-up."""
-    far = []
-    for side in (pair.a, pair.b):
-        stored = side.tensor.stored
-        is_masked = stored.valid_range and side.tensor.packing
-        [outside] = engine.attempt([partial(out_of_range, stored)]) if is_masked else [OutOfRange()]
-        if isinstance(outside, Failure):
-            inventory.append(failed(side.file.path, pair.name, outside.message))
-            return pair
-        far.append(outside.far)
-    return pair._replace(far_values=(far[0], far[1]))
 
 
 def _header_findings(a: Side, b: Side) -> list[Finding]:
@@ -244,13 +227,15 @@ def _coverage_notes(
     return [f"{title}: {words.listing(items)}" for title, items in lists if items]
 
 
-def _body(a: Side, b: Side, compared: Sequence[Compared], policy: DiffPolicy) -> Diff:
-    entries = [entry_of(pair, pair.difference) for pair in compared if pair.difference]
-    different = sum(pair.differs for pair in compared if pair.difference)
-    return Diff(
-        a.label,
-        b.label,
-        DiffTotals(len(entries), sum(entry.elements for entry in entries), different),
-        entries,
-        policy.source,
+def _body(a: Side, b: Side, compared: Sequence[Compared], coverage: Coverage, policy: DiffPolicy) -> Diff:
+    measured = [pair for pair in compared if pair.difference]
+    totals = DiffTotals(
+        tensors=len(measured),
+        elements=sum(pair.views[0].size for pair in measured),
+        different=sum(pair.differs for pair in measured),
+        share_compared=coverage.share(measured),
+        relative_l2=relative_l2_of(measured),
+        bits_per_weight=[bits_per_weight(pair.a for pair in measured), bits_per_weight(pair.b for pair in measured)],
     )
+    entries = [entry_of(pair) for pair in compared if pair.difference or (pair.cause and pair.cause.text)]
+    return Diff(a.label, b.label, totals, entries, policy.source)

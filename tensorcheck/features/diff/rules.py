@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context
@@ -10,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tensorcheck.core import words
+from tensorcheck.core.boxes import merged_ranges
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.findings import Finding, Kind, Rule
 from tensorcheck.core.packing import ENCODING_ATTRIBUTES
 from tensorcheck.core.selection import Selected, matches_any
-from tensorcheck.core.tensor import Labels
+from tensorcheck.core.tensor import Labels, Tensor
 from tensorcheck.features.diff.units import are_same_unit
 from tensorcheck.files.formats.common.rules import ATTRIBUTES, NONFINITE, OTHER_ATTRIBUTES, UNWRITTEN
 from tensorcheck.inspection.policy_rules import SHAPE, UNUSED_RULE, undecoded
@@ -31,9 +33,13 @@ from tensorcheck.policy import DiffRule, Policy, Tolerances, check
 
 if TYPE_CHECKING:
     from tensorcheck.arrays.numerics.difference import Difference
+    from tensorcheck.arrays.numerics.lines import WrongLines
+    from tensorcheck.features.diff.values.layouts import Layout
 
 
 LOOSEST_SUGGESTION = 0.5  # A relative tolerance this large would let almost anything pass, so it is not suggested.
+_TOKEN_ID = re.compile(r"token_ids?(\.\d+)?$|suppress_tokens|forced_decoder_ids")
+MAX_LISTED_RUNS = 4
 SUGGESTED_DIGITS = 2  # A suggested tolerance is rounded up to this many significant digits.
 SUGGESTION_MARGIN = 1e-12  # Added first, so that the comparison's own rounding cannot fail the suggested tolerance.
 # Names of one calendar. The proleptic one, which xarray writes, equals the standard one since 1582.
@@ -52,6 +58,12 @@ class Unpaired(NamedTuple):
     selected: Selected
     is_reference: bool  # Whether it is in B.
     other_side: str  # The label of the side that lacks it.
+    values: int | None = None  # How many of its values are unpaired, if not all are.
+
+
+class Cause(NamedTuple):
+    name: str
+    text: str  # Empty if the finding says it all.
 
 
 class Compared(NamedTuple):
@@ -61,6 +73,12 @@ class Compared(NamedTuple):
     a: Selected
     b: Selected
     other_side: str  # The label of B.
+    name_in_b: str
+    views: tuple[Tensor, Tensor]  # What is compared of the two: all, unless the layout says otherwise.
+    layout: "Layout | None" = None  # If they are matched by their values.
+    wrong_lines: "WrongLines | None" = None
+    keeps_line_norms: bool = False  # Whether its rows or its columns have the norms of the reference's.
+    cause: Cause | None = None
     difference: "Difference | None" = None  # None if the shapes differ.
     tolerances: Tolerances = Tolerances()
     flag_tolerances: Tolerances = Tolerances()  # The part of `tolerances` that came from flags.
@@ -72,6 +90,11 @@ class Compared(NamedTuple):
 
     def matches(self, patterns: Sequence[str]) -> bool:
         return any(matches_any(name, patterns) for name in self.all_names)
+
+    @property
+    def steps(self) -> list[str]:
+        """What its layout does."""
+        return self.layout.steps(self.a.tensor.shape, self.b.tensor.shape) if self.layout and self.difference else []
 
     @property
     def exceeds_l2_limit(self) -> bool:
@@ -91,13 +114,19 @@ class Compared(NamedTuple):
 
     @property
     def differs(self) -> bool:
-        values_differ = bool(self.difference and self.difference.total)
         return (
-            values_differ
+            not self.difference
+            or bool(self.difference.total or self.cause)
+            or self.has_wrong_lines
             or self.exceeds_l2_limit
             or self.row_lengths_differ
             or self.share_lost_to_rounding > WIPED_SHARE
         )
+
+    @property
+    def has_wrong_lines(self) -> bool:
+        """Whether they fail it. Without a limit on the norm, other tolerances judge each of their values."""
+        return self.wrong_lines is not None and self.tolerances.max_rel_l2 is not None
 
     @property
     def row_lengths_differ(self) -> bool:
@@ -105,6 +134,15 @@ class Compared(NamedTuple):
 
     def finding(self, rule: Rule, message: str, **details: Any) -> Finding:
         return rule.finding(self.a.file.path, self.name, message, other_names=self.all_names, **details)
+
+    def explained(self, message: str) -> str:
+        """A message on how it differs, after the cause and the part of it that this is about."""
+        if self.cause and self.cause.text:
+            message = f"{self.cause.text}: {message}"
+        cut = self.layout.cuts[0] if self.layout and self.layout.cuts else None
+        if cut and cut.is_part:
+            return f"in its {cut}, which should hold {self.name_in_b}, {message}"
+        return message if self.name_in_b == self.name else f"compared with {self.name_in_b}, {message}"
 
 
 class ComparedLabels(NamedTuple):
@@ -129,7 +167,8 @@ MISSING = Rule("missing", Kind.FACT, "A tensor is only in the reference")
 @check(Unpaired)
 def unpaired(tensor: Unpaired, policy: Policy) -> Iterator[Finding]:
     rule = MISSING if tensor.is_reference else EXTRA
-    yield tensor.selected.finding(rule, f"it is not in {tensor.other_side}")._replace(tensor=tensor.name)
+    subject = f"{tensor.values:,} of its {tensor.selected.tensor.size:,} values are" if tensor.values else "it is"
+    yield tensor.selected.finding(rule, f"{subject} not in {tensor.other_side}")._replace(tensor=tensor.name)
 
 
 @check(DiffRule)
@@ -168,9 +207,10 @@ def absent_values(pair: Compared, policy: Policy) -> Iterator[Finding]:
 
 @check(Compared)
 def shape(pair: Compared, policy: Policy) -> Iterator[Finding]:
-    a, b = pair.a.tensor.shape, pair.b.tensor.shape
+    a, b = (view.shape for view in pair.views)
     if a != b:
-        yield pair.finding(SHAPE, f"the shape is {words.shape(a)}, but {words.shape(b)} in {pair.other_side}")
+        message = f"the shape is {words.shape(a)}, but {words.shape(b)} in {pair.other_side}"
+        yield pair.finding(SHAPE, pair.explained(message))
     elif pair.row_lengths_differ:
         yield pair.finding(SHAPE, f"its rows have other lengths than in {pair.other_side}")
 
@@ -189,6 +229,12 @@ def encoding(pair: Compared, policy: Policy) -> Iterator[Finding]:
 
 DIFFERENT = Rule("different", Kind.FACT, "Values differ by more than the tolerance")
 RELATIVE_L2 = Rule("relative-l2", Kind.FACT, "A tensor's relative L2 error is over its limit")
+WRONG_ROWS = Rule("wrong-rows", Kind.FACT, "A tensor is within its L2 limit, but a row or a column is plainly wrong")
+MISPLACED = Rule(
+    "misplaced",
+    Kind.FACT,
+    "A tensor is within its limit, but holds another's values, or has another layout than its family",
+)
 
 
 @check(Compared)
@@ -196,10 +242,10 @@ def different(pair: Compared, policy: Policy) -> Iterator[Finding]:
     if not (found := pair.difference):
         return
     if found.over.total:
-        share = f"{found.over.total:,} of {words.count(pair.a.tensor.size, 'value')}"
+        share = f"{found.over.total:,} of {words.count(pair.views[0].size, 'value')}"
         message = f"{share} different, by up to {words.number(found.absolute.error, 3)}"
         hint, by_flag = _tolerance_hint(pair, found), pair.flag_tolerances.is_per_element
-        yield pair.finding(DIFFERENT, message, hint=hint, is_asked_by_flag=by_flag)
+        yield pair.finding(DIFFERENT, pair.explained(message), hint=hint, is_asked_by_flag=by_flag)
     if (first := found.gaps.first) is not None:
         total = words.count(found.gaps.total, "value")
         yield pair.finding(DIFFERENT, f"{total} missing on one side only, first at {words.index(first)}")
@@ -207,10 +253,44 @@ def different(pair: Compared, policy: Policy) -> Iterator[Finding]:
         coarser = max(pair.a.tensor.dtype, pair.b.tensor.dtype, key=lambda dtype: dtype.smallest)
         lost = words.percent(pair.share_lost_to_rounding, 1)
         yield pair.finding(FLUSHED, f"its values are too small for {coarser}: the error is {lost} of its norm")
+
+
+@check(Compared)
+def relative_l2(pair: Compared, policy: Policy) -> Iterator[Finding]:
+    if not (found := pair.difference):
+        return
+    limit = pair.tolerances.max_rel_l2 or 0
+    error, by_flag = words.percent(found.relative_l2, 1), pair.flag_tolerances.max_rel_l2 is not None
     if pair.exceeds_l2_limit:
-        error, limit = words.number(found.relative_l2, 4), words.number(pair.tolerances.max_rel_l2, 4)
-        message = f"the relative L2 error is {error}, over the limit of {limit}"
-        yield pair.finding(RELATIVE_L2, message, is_asked_by_flag=pair.flag_tolerances.max_rel_l2 is not None)
+        message = f"the relative L2 error is {error}, over the limit of {words.percent(limit, 1)}"
+        yield pair.finding(RELATIVE_L2, pair.explained(message), is_asked_by_flag=by_flag)
+    elif pair.wrong_lines and pair.has_wrong_lines:
+        named = pair._replace(cause=Cause("wrong-rows", wrong_lines_text(pair.wrong_lines, pair)))
+        message = (
+            f"the error there is up to {words.percent(pair.wrong_lines.error, 1)}, and {error} in the whole tensor"
+        )
+        yield pair.finding(WRONG_ROWS, named.explained(message), is_asked_by_flag=by_flag)
+    elif pair.cause and pair.cause.text and not (found.total or pair.share_lost_to_rounding > WIPED_SHARE):
+        message = f"that is a fault, though its error is only {error}"
+        yield pair.finding(MISPLACED, pair.explained(message), is_asked_by_flag=by_flag)
+
+
+def wrong_lines_text(lines: "WrongLines", pair: Compared) -> str:
+    """As in "rows 3 to 5 and 9 are zero"."""
+    rank, cut = len(pair.views[0].shape), pair.layout.cuts[0] if pair.layout and pair.layout.cuts else None
+    if len(lines.axes) > 1:
+        noun, places = "row", [words.index(index) for index in lines.first]
+    else:
+        start = cut.start if cut and (cut.lines.axis,) == lines.axes else 0
+        runs = merged_ranges((start + index, start + index + 1) for (index,) in lines.first)
+        noun = {0: "row", rank - 1: "column"}.get(lines.axes[0], f"axis {lines.axes[0]}'s slice")
+        places = [f"{first:,}" if stop == first + 1 else f"{first:,} to {stop - 1:,}" for first, stop in runs]
+    state = "zero" if lines.are_zero else "wrong"
+    if lines.total == 1:
+        return f"{noun} {places[0]} is {state}"
+    if len(places) > MAX_LISTED_RUNS or lines.total > len(lines.first):
+        return f"{lines.total:,} of {lines.lines:,} {noun}s are {state}, first {places[0]}"
+    return f"{noun}s {words.listing(places)} are {state}"
 
 
 def _rounded_up(error: float) -> float | None:
@@ -227,8 +307,10 @@ def passing_tolerances(found: "Difference") -> tuple[float | None, float | None]
 
 def _tolerance_hint(pair: Compared, found: "Difference") -> str:
     """Up to two flags that would pass the pair, without those that would let almost anything pass."""
+    if pair.cause and pair.cause.text and pair.cause.name != "scaled":
+        return ""
     atol, rtol = passing_tolerances(found)
-    rms = float(found.reference.value) / math.sqrt(pair.b.tensor.size)
+    rms = float(found.reference.value) / math.sqrt(pair.views[1].size)
     flags = []
     if atol and (atol < rms or not rms) and not (pair.a.tensor.is_quantized or pair.b.tensor.is_quantized):
         flags.append(f"--atol {atol:g}")
@@ -288,3 +370,22 @@ def dimensions_and_attributes(labels: ComparedLabels, policy: Policy) -> Iterato
         differs = labels.same_format if a is None or b is None else not _are_equal_attributes(a, b)
         if differs:
             yield labels.mismatch(OTHER_ATTRIBUTES, f"its attribute {name}", a, b)
+
+
+SETTING = Rule("setting", Kind.FACT, "A number in config.json, GGUF's metadata or a checkpoint differs")
+OTHER_SETTING = Rule("other-setting", Kind.GUESS, "A setting that is a boolean or a token id differs")
+
+
+class DifferentSetting(NamedTuple):
+    file: str
+    key: str
+    a: float
+    b: float
+    other_side: str
+
+
+@check(DifferentSetting)
+def setting(found: DifferentSetting, policy: Policy) -> Iterator[Finding]:
+    is_minor = bool in (type(found.a), type(found.b)) or _TOKEN_ID.search(found.key)
+    message = f"the setting is {found.a!r}, but {found.b!r} in {found.other_side}"
+    yield (OTHER_SETTING if is_minor else SETTING).finding(found.file, found.key, message)

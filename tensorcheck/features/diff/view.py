@@ -1,14 +1,16 @@
 """How a comparison is shown."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
 
 from tensorcheck.core import words
-from tensorcheck.features.diff.results import Diff, DiffEntry, WorstValue
+from tensorcheck.features.diff.coverage import bits_per_weight
+from tensorcheck.features.diff.families import family_of
+from tensorcheck.features.diff.results import Diff, DiffEntry, DiffTotals, WorstValue, relative_l2_of
 from tensorcheck.features.diff.rules import Compared
 from tensorcheck.report import Report, tensor_table
-from tensorcheck.report.page import Column, Page, Span, Table, View, ViewOptions, dim, first, line, more, row
+from tensorcheck.report.page import BLANK, Column, Page, Span, Table, View, ViewOptions, dim, first, line, more, row
 
 MAX_DETAILED_TENSORS = 3  # More failing tensors are shown as a table.
 VALUE_DIGITS = range(9, 18)  # Two values get the fewest digits that tell them apart. 17 do for any two doubles.
@@ -18,6 +20,14 @@ _MISMATCHES = {
     "shape": "of another shape",
     "encoding": "with another encoding",
 }
+_FAMILY_COLUMNS = [
+    Column("family", left=True),
+    Column("tensors", drop_order=2),
+    Column("error"),
+    Column("worst"),
+    Column("bits", drop_order=1),
+    Column("matched", left=True, drop_order=3),
+]
 _COLUMNS = [
     Column("tensor", left=True),
     Column("shape", left=True, drop_order=2),
@@ -29,7 +39,11 @@ _COLUMNS = [
 
 def view_of(compared: Sequence[Compared]) -> View:
     """The view of one diff. Its headline gives a tolerance, which the report's body does not hold."""
-    return View(partial(summary, worst_error=_worst_error(compared)), coverage, details)
+    return View(
+        partial(summary, worst_error=_worst_error(compared)),
+        partial(coverage, compared=compared),
+        partial(details, compared=compared),
+    )
 
 
 def _worst_error(compared: Sequence[Compared]) -> str:
@@ -50,6 +64,7 @@ def summary(report: Report[Diff], worst_error: str) -> str:
     totals, rules = report.body.totals, Counter(finding.rule.name for finding in report.findings)
     parts = [f"{totals.different:,} of {words.count(totals.tensors, 'tensor')} different"] if totals.different else []
     parts += [f"{rules[rule]:,} {label}" for rule, label in _MISMATCHES.items() if rules[rule]]
+    parts += [f"{words.count(rules['setting'], 'setting')} different"] if rules["setting"] else []
     if parts or not totals.tensors:
         return ", ".join(parts)
     if others := sum(finding.rule.name != "same-nonfinite" for finding in report.failures):
@@ -59,18 +74,69 @@ def summary(report: Report[Diff], worst_error: str) -> str:
     return worst_error
 
 
-def coverage(report: Report[Diff]) -> Page:
+def coverage(report: Report[Diff], compared: Sequence[Compared]) -> Page:
     body = report.body
     counts = f"{words.count(body.totals.tensors, 'tensor')}, {words.count(body.totals.elements, 'value')}"
     types = sorted({" with ".join(entry.dtypes) for entry in body.tensors if len(set(entry.dtypes)) > 1})
     return [
+        *(
+            [line(_overall(body.totals, compared))]
+            if body.totals.relative_l2 or 0 < body.totals.share_compared < 1
+            else []
+        ),
         dim(f"Compared {counts}{f' ({words.listing(types)})' if types else ''}"),
         dim(f"A is {body.a}, B is {body.b}"),
         *([dim(f"Policy: {body.config}")] if body.config else []),
     ]
 
 
-def details(report: Report[Diff], options: ViewOptions) -> Page:
+def _overall(totals: DiffTotals, compared: Sequence[Compared]) -> str:
+    """What a release note needs."""
+    parts = [f"relative L2 error {words.percent(totals.relative_l2, 1)}"]
+    parts.append(f"{words.percent(totals.share_compared, 1)} of the values compared")
+    in_a, in_b = totals.bits_per_weight
+    if in_a and in_b and in_a != in_b:
+        parts.append(f"{in_a:.3g} bits for each weight, against {in_b:.3g}")
+    if limits := sorted({limit for pair in compared if (limit := pair.tolerances.max_rel_l2) is not None}):
+        parts.append(f"limit {words.listing([words.percent(limit, 1) for limit in limits], last='or')} for each tensor")
+    return f"Overall: {', '.join(parts)}"
+
+
+def details(report: Report[Diff], options: ViewOptions, compared: Sequence[Compared]) -> Page:
+    sections = _families(compared, options), _tensors(report, options)
+    return [*sections[0], *[BLANK] * all(sections), *sections[1]]
+
+
+def _families(compared: Sequence[Compared], options: ViewOptions) -> Page:
+    """A row for each family of tensors, the worst first, if some family has several layers."""
+    families = defaultdict(list)
+    for pair in (pair for pair in compared if pair.difference and pair.a.tensor.role != "constant"):
+        has_layers = family_of(pair.name) != pair.name
+        families[family_of(pair.name if has_layers else pair.name_in_b)].append(pair)
+    is_matched = any(pair.layout for pair in compared)
+    if all(len(pairs) == 1 for pairs in families.values()) or not (is_matched or relative_l2_of(compared)):
+        return []
+    rows = [
+        row(
+            family,
+            f"{len(pairs):,}",
+            words.percent(relative_l2_of(pairs), 1),
+            words.percent(max(relative_l2_of([pair]) for pair in pairs), 1),
+            words.number(bits_per_weight(pair.a for pair in pairs), 3),
+            *[_counterparts(pairs, family)] * is_matched,
+        )
+        for family, pairs in first(list(families.items()), options)
+    ]
+    return [Table(_FAMILY_COLUMNS[: len(rows[0])], rows), *more(list(families), "row", options)]
+
+
+def _counterparts(pairs: Sequence[Compared], family: str) -> str:
+    names = [name for name in dict.fromkeys(family_of(pair.name_in_b) for pair in pairs) if name != family]
+    steps = dict.fromkeys(step for pair in pairs for step in pair.steps)
+    return ", ".join(filter(None, [words.listing(names, most=2), *steps]))
+
+
+def _tensors(report: Report[Diff], options: ViewOptions) -> Page:
     unequal = [entry for entry in report.body.tensors if entry.max_absolute]
     failing = {finding.tensor for finding in report.failures}
     # If all pass, the one with the largest error.

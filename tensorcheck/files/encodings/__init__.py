@@ -17,6 +17,10 @@ def decode(files: Sequence[TensorFile], *, as_stored: bool) -> None:
             from tensorcheck.files.encodings import cf
 
             cf.decode(file, as_stored=as_stored)
+        for graph in (file.origin or ()) if file.format == "onnx" else ():
+            from tensorcheck.files.encodings import onnx
+
+            onnx.decode(file, *graph)
     if not as_stored and any(map(_may_be_quantized, files)):
         from tensorcheck.files.encodings import quantized
 

@@ -11,9 +11,9 @@ import numpy as np
 from tensorcheck.arrays.numerics.decode import decode
 from tensorcheck.core import words
 from tensorcheck.core.boxes import Shape, cells_per_axis
-from tensorcheck.core.dtypes import DTYPES, E8M0, Array, DType
+from tensorcheck.core.dtypes import DTYPES, E8M0, FLOAT32, Array, DType
 from tensorcheck.core.source import Source
-from tensorcheck.core.tensor import Tensor
+from tensorcheck.core.tensor import Encoded, Tensor
 from tensorcheck.files.encodings.model import NO_SCHEME, Scheme, values_of
 from tensorcheck.files.encodings.sources import Factors, Gathered, Mapped, Reshaped
 
@@ -28,6 +28,13 @@ class QuantizedWeight(NamedTuple):
     source: Source
     scales: Sequence[Tensor]
     others: Sequence[Tensor | None] = ()  # Its other parts, such as zero points. None for one that it lacks.
+
+    def in_place_of(self, codes: Tensor) -> Tensor:
+        """The tensor of values, which keeps the name of the codes."""
+        parts = [part for part in (*self.scales, *self.others) if part]
+        tie = codes.tie and (codes.tie, *(part.tie or part.name for part in parts))
+        encoded = Encoded(codes, self.name, self.label, frozenset(part.name for part in parts), self.scales)
+        return Tensor(codes.name, FLOAT32, self.source, tie=tie, origin=codes.origin, encoded=encoded)
 
 
 class NotUnderstood(Exception):

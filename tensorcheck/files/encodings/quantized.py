@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from tensorcheck.core import words
-from tensorcheck.core.dtypes import FLOAT32
 from tensorcheck.core.errors import ReadError, UsageError, cause_of
 from tensorcheck.core.findings import Fate, Item
-from tensorcheck.core.tensor import NOT_UNDERSTOOD, Encoded, Tensor, TensorFile
+from tensorcheck.core.tensor import NOT_UNDERSTOOD, Tensor, TensorFile
 from tensorcheck.files.encodings.building_blocks import (
     Incomplete,
     NotUnderstood,
@@ -36,21 +35,22 @@ def decode(files: Sequence[TensorFile]) -> None:
     """Decodes the quantized weights of one model in place, marks their scales, and reports parts that are lost."""
     model = Model(files)
     # Where a reader has found codes in a graph, the graph says which parts belong together, and the names do not.
-    has_graph = any(tensor.is_opaque for tensor in model.tensors.values())
+    if any(tensor.is_opaque or tensor.is_quantized for tensor in model.tensors.values()):
+        return
     modules = {module for file in files for module in _decode_weights(file, model)}
     _mark_parts(model, modules)
-    if model.is_whole and not has_graph:
+    if model.is_whole:
         find_lost_parts(model)
 
 
 def _decode_weights(file: TensorFile, model: Model) -> Iterator[str]:
     """Decodes each quantized weight of a file, or marks it as opaque. Yields the prefix of its module."""
     for position, tensor in enumerate(file.tensors):
-        if tensor.role != "data" or not tensor.size or tensor.is_opaque:
+        if tensor.role != "data" or not tensor.size:
             continue
         try:
             if weight := _recognise(tensor, model):
-                file.tensors[position] = _decoded(tensor, weight)
+                file.tensors[position] = weight.in_place_of(tensor)
                 yield module_of(weight.name)
         except (ReadError, OSError) as error:
             file.fail(tensor.name, f"its quantization cannot be read: {cause_of(error)}")
@@ -112,13 +112,6 @@ def _looks_quantized(tensor: Tensor, model: Model) -> bool:
     stem = name.rpartition(".")[0]
     has_scales = any(model.get(f"{stem}.{each}") for each in _SCALES_BESIDE_CODES) or model.get(f"{name}.absmax")
     return is_weight and len(tensor.shape) > 1 and bool(has_scales or model.scheme.method)
-
-
-def _decoded(codes: Tensor, weight: QuantizedWeight) -> Tensor:
-    parts = [part for part in (*weight.scales, *weight.others) if part]
-    tie = codes.tie and (codes.tie, *(part.tie or part.name for part in parts))
-    encoded = Encoded(codes, weight.name, weight.label, frozenset(part.name for part in parts), weight.scales)
-    return Tensor(codes.name, FLOAT32, weight.source, tie=tie, origin=codes.origin, encoded=encoded)
 
 
 def _belongs_to_quantization(tensor: Tensor, modules: Collection[str], model: Model) -> bool:

@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tensorcheck.arrays import numerics
-from tensorcheck.arrays.numerics.decode import flat
+from tensorcheck.arrays.numerics.decode import decode, flat
 from tensorcheck.core import boxes
 from tensorcheck.core.boxes import BLOCK_VALUES, Box, Shape
-from tensorcheck.core.dtypes import Array
+from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.source import Derived, Extent, Fetcher, Source
 
 Side = TypeVar("Side")
@@ -32,31 +32,35 @@ class Mapped(Derived):
 
 
 class Transposed(Derived):
-    """Another source with its last two axes swapped."""
+    """Another source with its axes in another order. By default, the last two are swapped."""
 
-    def __init__(self, inner: Source) -> None:
-        self.inner, self.shape = inner, _swapped(inner.shape)
+    def __init__(self, inner: Source, order: Shape | None = None) -> None:
+        rank = len(inner.shape)
+        self.order = order or (*range(rank - 2), rank - 1, rank - 2)
+        self.inner, self.shape = inner, self._outward(inner.shape)
+
+    def _outward(self, sides: tuple[Side, ...]) -> tuple[Side, ...]:
+        return tuple([sides[axis] for axis in self.order])
+
+    def _inward(self, box: Box) -> Box:
+        return tuple([box[self.order.index(axis)] for axis in range(len(box))])
 
     @property
     def tile(self) -> Shape:
-        return _swapped(self.inner.tile)
+        return self._outward(self.inner.tile)
 
     @property
     def chunk_shape(self) -> Shape | None:
-        return self.inner.chunk_shape and _swapped(self.inner.chunk_shape)
+        return self.inner.chunk_shape and self._outward(self.inner.chunk_shape)
 
     def blocks(self) -> Iterable[Box]:
-        return map(_swapped, self.inner.blocks())
+        return map(self._outward, self.inner.blocks())
 
     def extent(self, box: Box) -> Extent | None:
-        return self.inner.extent(_swapped(box))
+        return self.inner.extent(self._inward(box))
 
     def read(self, box: Box, fetcher: Fetcher) -> Array:
-        return np.asarray(self.inner.read(_swapped(box), fetcher)).swapaxes(-1, -2)
-
-
-def _swapped(sides: tuple[Side, ...]) -> tuple[Side, ...]:
-    return (*sides[:-2], sides[-1], sides[-2])
+        return np.asarray(self.inner.read(self._inward(box), fetcher)).transpose(self.order)
 
 
 class Gathered(Source):
@@ -192,3 +196,30 @@ def _factors_per_row(source: Source, block: Shape, box: Box, fetcher: Fetcher) -
         if size > 1:
             values = values.take(np.arange(side.start, side.stop) // size - cells[axis].start, axis)
     return np.array(values, np.float32, order="C")
+
+
+class Affine(Derived):
+    """The values (code - zero) * scale, for codes that are too wide for a table, or that are not packed."""
+
+    def __init__(self, codes: Source, dtype: DType, factors: Factors) -> None:
+        super().__init__(codes)
+        self.dtype, self.factors = dtype, factors
+
+    @np.errstate(all="ignore")
+    def read(self, box: Box, fetcher: Fetcher) -> Array:
+        block, scales, zeros = self.factors
+        values = np.array(decode(self.inner.read(box, fetcher), self.dtype), np.float32)
+        if zeros:
+            values -= _factors_for_box(zeros, block, box, fetcher.spare)
+        values *= _factors_for_box(scales, block, box, fetcher.spare)
+        return values
+
+
+def _factors_for_box(source: Source, block: Shape, box: Box, fetcher: Fetcher) -> Array:
+    """The scales or zero points for a box, in a shape that broadcasts to it."""
+    cells = tuple(slice(side.start // size, -(-side.stop // size)) for side, size in zip(box, block, strict=True))
+    values: Array = source.read(cells, fetcher)
+    for axis, (side, size) in enumerate(zip(box, block, strict=True)):
+        if size > 1 and values.shape[axis] > 1:
+            values = values.take(np.arange(side.start, side.stop) // size - cells[axis].start, axis)
+    return values

@@ -19,6 +19,7 @@ from tensorcheck.core.source import Extent, Fetcher, Source
 from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
 from tensorcheck.files.formats.common import check_fits, checked_shape
 from tensorcheck.files.formats.common.cursor import Cursor
+from tensorcheck.files.formats.common.numbers import PythonNumbers
 from tensorcheck.files.formats.common.strided import Strided
 from tensorcheck.files.storage import Region
 
@@ -51,6 +52,7 @@ _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _TEXT, _ARRAY = 8, 9
 _DEFAULT_ALIGNMENT = 32  # The specification's, in bytes.
 _MAX_LIST_LENGTH = 4_000_000  # Of a list of texts in the metadata. The largest vocabularies are far shorter.
+_MAX_SETTING_LENGTH = 1024  # A setting may have a number for each layer. A longer list is the tokenizer's.
 _MAX_SPLITS = 65_535  # The number of splits is stored in 16 bits.
 
 
@@ -67,14 +69,17 @@ class _Header(Cursor):
         return self.name(self.scalar("Q"))
 
     def value(self, kind: int, depth: int = 0) -> Any:
-        """Reads one metadata value. Text and arrays are skipped, and give None."""
+        """Reads one metadata value. Text and long arrays are skipped, and give None."""
         limits.check("the depth of nesting", depth, limits.NESTING)
         if kind in _SCALARS:
             return self.scalar(_SCALARS[kind])
         if kind == _TEXT:
             self.skip(self.scalar("Q"))
         elif kind == _ARRAY:
-            self._skip_array(self.scalar("I"), self.scalar("Q"), depth)
+            inner, count = self.scalar("I"), self.scalar("Q")
+            if inner in _SCALARS and count <= _MAX_SETTING_LENGTH:
+                return [self.scalar(_SCALARS[inner]) for _ in range(count)]
+            self._skip_array(inner, count, depth)
         else:
             raise ReadError(f"corrupt: the metadata has a value of the unknown type {kind}")
         return None
@@ -97,6 +102,7 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
     limits.check("the number of metadata entries", entries, limits.TENSORS)
     metadata = {header.key(): header.value(header.scalar("I")) for _ in range(entries)}
     file.siblings = _other_splits(file.path, metadata)
+    _add_settings(PythonNumbers(file, options), metadata)
     descriptions = []
     for _ in range(count):
         name = header.key()
@@ -119,6 +125,15 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
             file.fail(name, "the tensor's Q8_1 blocks are longer than the 36 bytes that ggml reads")
         else:
             file.tensors.append(tensor)
+
+
+def _add_settings(numbers: PythonNumbers, metadata: dict[str, Any]) -> None:
+    for key, value in metadata.items():
+        if isinstance(value, list):
+            for position, each in enumerate(value):
+                numbers.add(f"{key}.{position}", each)
+        elif value is not None:
+            numbers.add(key, value)
 
 
 def _has_old_q8_1_blocks(tensor: Tensor, offset: int, offsets: list[int], alignment: int) -> bool:

@@ -194,3 +194,11 @@ def test_gather_stops_at_the_end_of_the_file(kernel):
         out = np.zeros(9, np.uint8)
         assert kernel.gather(file.fileno(), np.array([50, 7, 98]), out) == 2
     assert out[:6].tolist() == [50, 51, 52, 7, 8, 9]
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 16), (5, 37), (40, 3)])
+def test_line_squares(kernel, shape):
+    whole = np.random.default_rng(0).integers(-999, 999, shape)
+    rows, columns = np.empty(shape[0]), np.empty(shape[1])
+    kernel.line_squares((whole * 2.0**100).astype("f4").reshape(-1), rows, columns)
+    assert (rows == (whole**2).sum(1) * 2.0**200).all() and (columns == (whole**2).sum(0) * 2.0**200).all()

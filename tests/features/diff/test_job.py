@@ -30,7 +30,7 @@ def test_the_relative_l2_error_is_a_gate(cli):
 
 @pytest.mark.parametrize(("a", "b"), [([1, np.nan], [1, 2.0]), ([1.0, 0], [0.0, 0])])
 def test_no_limit_lets_through_a_nan_or_a_zeroed_reference(a, b):
-    assert not tc.diff(a, b, max_rel_l2=1e9).ok
+    assert not tc.diff(a, b, max_rel_l2="1e9%").ok
 
 
 def test_rename_common_and_sort(cli):

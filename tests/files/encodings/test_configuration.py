@@ -56,4 +56,8 @@ def test_a_diff_that_must_know_whether_the_head_is_tied(cli):
     assert cli("diff", "q", "both").code == 0
     HARMS["cut short"]()
     outcome = cli("diff", "q", "both")
-    assert (outcome.code, "is tied" in outcome.said, cli("diff", "q", "q").code) == (2, True, 0)
+    assert (outcome.code, "is tied" in outcome.said, cli("diff", "q", "q", "--exclude-file=config.json").code) == (
+        2,
+        True,
+        0,
+    )

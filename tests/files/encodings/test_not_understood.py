@@ -53,7 +53,7 @@ def assert_not_understood(cli, parts, config):
         "scan q --assert absmax<1e30",
         "scan q --max-global-norm 1e30",
         "diff q q --atol 1",
-        "diff q plain --max-rel-l2 1",
+        "diff q plain --max-rel-l2 100%",
     ]:
         assert cli(*line.split()).code == 2, line
 

@@ -9,6 +9,7 @@
 #include "compare.h"
 #include "ggml.h"
 #include "layout.h"
+#include "lines.h"
 #include "peak.h"
 #include "rounding.h"
 #include "slices.h"
@@ -24,6 +25,8 @@ COMPILE(dequantize, (const u8 *codes, f32 *out, const Quantization *q), (codes, 
 COMPILE(peak, (const void *x, size_t bytes, int width, uint64_t *out), (x, bytes, width, out))
 COMPILE(slices, (const char *x, size_t rows, size_t width, int axis, const Layout *layout, f64 *table),
         (x, rows, width, axis, layout, table))
+COMPILE(line_squares, (const f32 *x, size_t rows, size_t width, f64 *of_rows, f64 *of_columns),
+        (x, rows, width, of_rows, of_columns))
 COMPILE(tally, (const void *x, size_t n, int width, u32 *counts), (x, n, width, counts))
 COMPILE(rescale, (const char *x, char *out, const Scaling *s, const Layout *layout), (x, out, s, layout))
 COMPILE(loss, (const f32 *x, size_t n, const Layout *layout, double scale, Loss *out), (x, n, layout, scale, out))
@@ -138,6 +141,15 @@ static PyObject *py_slices(PyObject *self, PyObject *args) {
     int fits = rows > 0 && table.len == (axis ? width : rows) * FIGURES * 8;
     if (fits) RUN(slices, x.len, (x.buf, rows, width, axis, &layout, table.buf));
     return release(&x, &table, fits) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_line_squares(PyObject *self, PyObject *args) {
+    Py_buffer x, rows, columns;
+    if (!PyArg_ParseTuple(args, "y*w*w*", &x, &rows, &columns)) return NULL;
+    int fits = x.len / 4 == (rows.len / 8) * (columns.len / 8);
+    if (fits) RUN(line_squares, x.len, (x.buf, rows.len / 8, columns.len / 8, rows.buf, columns.buf));
+    PyBuffer_Release(&columns);
+    return release(&x, &rows, fits) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *py_tally(PyObject *self, PyObject *args) {
@@ -263,6 +275,7 @@ static PyMethodDef methods[] = {
     METHOD(scan), METHOD(widen), METHOD(narrow), METHOD(multiply), METHOD(unshuffle), METHOD(compare),
     METHOD(dequantize), METHOD(peak), METHOD(slices), METHOD(tally), METHOD(rescale), METHOD(loss),
     METHOD(moduli), METHOD(ggml), METHOD(transpose), METHOD(gather), METHOD(instruction_set), METHOD(peak_of),
+    METHOD(line_squares),
     {"call_then", (PyCFunction)(void (*)(void))py_call_then, METH_VARARGS | METH_KEYWORDS, NULL}, {NULL},
 };
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};

@@ -3,7 +3,7 @@
 import cmath
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -54,6 +54,7 @@ class Node(NamedTuple):
     op: str
     inputs: Sequence[str]
     outputs: Sequence[str]
+    settings: Callable[[], Mapping[str, float]] = dict  # Reads its attributes that are single numbers.
 
 
 class UseFinder:
@@ -78,12 +79,15 @@ class UseFinder:
         return consumers
 
     def of(self, name: str) -> Iterator[Use]:
-        """Yields the uses of a value, looking through ops that only pass it on."""
+        return (Use(node.op, position) for node, position in self.nodes_using(name))
+
+    def nodes_using(self, name: str) -> Iterator[tuple[Node, int]]:
+        """Each node that uses a value, with the input's position. It looks through ops that only pass the value on."""
         seen, pending = {name}, [name]
         while pending:
             for node, position in self._consumers.get(pending.pop(), ()):
                 if node.op not in _PASS_THROUGH_OPS:
-                    yield Use(node.op, position)
+                    yield node, position
                 elif position == 0 or node.op == "Concat":
                     pending += set(node.outputs) - seen
                     seen.update(node.outputs)

@@ -1,22 +1,23 @@
-"""The plain Python numbers in a checkpoint. They are not tensors, but one may be NaN, or be the run's loss."""
+"""The plain numbers of a checkpoint or a configuration. One may be NaN, or be the run's loss."""
 
 import cmath
 import math
 import re
 
 from tensorcheck.core import words
-from tensorcheck.core.tensor import TensorFile
+from tensorcheck.core.tensor import ReadOptions, TensorFile
 from tensorcheck.files.formats.common.rules import PYTHON_FLOAT, SUSPECT_NUMBER
 
 METRIC_SUFFIXES = ("loss", "scale", "_norm", "growth_factor")  # A number with such a key is kept for `timeline`.
 HISTORY_SUFFIXES = ("loss", "losses", "loss_history")  # The last number of a list with such a key is kept too.
 _MAX_NAMES = 100  # The most metrics that are kept, and the most NaN or Inf that are each reported by name.
+_NOUNS = {"gguf": "setting", "json": "setting"}
 _CURRENT_LOSS = re.compile(r"(^|[./])((train|training|val|valid|eval|total|avg)_)?loss(es)?(\.\d+)?$")
 
 
 class PythonNumbers:
-    def __init__(self, file: TensorFile) -> None:
-        self.file = file
+    def __init__(self, file: TensorFile, options: ReadOptions = ReadOptions()) -> None:  # noqa: B008
+        self.file, self.keeps_all = file, options.keeps_settings
         self._nonfinite_names: set[str] = set()
 
     def add(self, name: str, value: complex, *, ends_history: bool = False, is_attribute: bool = False) -> None:
@@ -25,6 +26,10 @@ class PythonNumbers:
         Only a NaN in a dict or list fails: a best loss starts as Inf, and an object's attribute may be NaN as a
         setting.
         """
+        if self.keeps_all and isinstance(value, int | float):
+            self.file.settings[name] = value
+        if isinstance(value, int):
+            return
         is_nan = cmath.isnan(value)
         part = value.imag if math.isinf(value.imag) else value.real
         number = math.nan if is_nan else part
@@ -38,7 +43,10 @@ class PythonNumbers:
         if (key := f"{is_fault}:{name}") in self._nonfinite_names:
             return
         self._nonfinite_names.add(key)
-        message, kinds = f"this Python number is {words.number(number)}", ["nan" if is_nan else f"{number:+}"]
+        message, kinds = (
+            f"this {_NOUNS.get(self.file.format, 'Python number')} is {words.number(number)}",
+            ["nan" if is_nan else f"{number:+}"],
+        )
         if is_fault:
             self.file.report(PYTHON_FLOAT, name, message, kinds=kinds)
         elif _CURRENT_LOSS.search(name):

@@ -7,7 +7,11 @@ NONFINITE = Rule(
     Kind.FACT,
     "A tensor holds NaN or Inf. In a diff, only one side has it. `nan`, `inf`, `+inf` and `-inf` accept one kind",
 )
-PYTHON_FLOAT = Rule("python-float", Kind.FACT, "A Python number in a checkpoint's dicts or lists is NaN")
+PYTHON_FLOAT = Rule(
+    "python-float",
+    Kind.FACT,
+    "A Python number in a checkpoint's dicts or lists is NaN, or a setting in config.json or GGUF's metadata is",
+)
 SUSPECT_NUMBER = Rule(
     "suspect-number",
     Kind.GUESS,

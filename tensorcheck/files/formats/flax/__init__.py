@@ -30,12 +30,12 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
     root = load(cursor)
     if rest := region.size - cursor.position:
         file.not_read(None, f"{rest:,} bytes follow the file's first object")
-    _Walk(file, cursor).visit("", root)
+    _Walk(file, cursor, options).visit("", root)
 
 
 class _Walk:
-    def __init__(self, file: TensorFile, cursor: Cursor) -> None:
-        self.file, self.cursor, self.numbers = file, cursor, PythonNumbers(file)
+    def __init__(self, file: TensorFile, cursor: Cursor, options: ReadOptions) -> None:
+        self.file, self.cursor, self.numbers = file, cursor, PythonNumbers(file, options)
 
     def visit(self, path: str, value: Any, *, ends_history: bool = False) -> None:
         name = path or self.file.stem
@@ -50,7 +50,7 @@ class _Walk:
                 label = str(key if type(key) in (str, int) else position)[:MAX_KEY_CHARS]
                 is_last_of_history = label == str(len(pairs) - 1) and path.endswith(HISTORY_SUFFIXES)
                 self.visit(f"{path}.{label}" if path else label, child, ends_history=is_last_of_history)
-        elif isinstance(value, float):
+        elif isinstance(value, int | float):
             self.numbers.add(name, value, ends_history=ends_history)
         elif isinstance(value, Region):
             classify_member(self.file, name, value, "text or an image")

@@ -23,7 +23,7 @@ from tensorcheck.files.formats.common.members import open_part, referenced_path
 from tensorcheck.files.formats.common.protobuf import Message
 from tensorcheck.files.formats.common.strided import Packed, contiguous_source
 from tensorcheck.files.formats.onnx import markers
-from tensorcheck.files.formats.onnx.codes import can_hold_codes, takes_codes
+from tensorcheck.files.formats.onnx.codes import QuantizedGraph, can_hold_codes, takes_codes
 from tensorcheck.files.formats.signatures import FileHead, kind_of_onnx_data
 from tensorcheck.files.storage import Bytes, Region
 
@@ -149,28 +149,36 @@ class _Reader:
 
     def graph(self, graph: Message, prefix: str) -> None:
         users = UseFinder(partial(_nodes_of_graph, graph))
-        for tensor in graph.messages(_Graph.INITIALIZERS):
-            name = tensor.text(_Tensor.NAME)
-            self.tensor(tensor, prefix + name, partial(users.of, name))
+        constants = {}
+        for stored in graph.messages(_Graph.INITIALIZERS):
+            name = stored.text(_Tensor.NAME)
+            if tensor := self.tensor(stored, prefix + name, partial(users.of, name)):
+                constants[name] = tensor
         for sparse in graph.messages(_Graph.SPARSE_INITIALIZERS):
             self.sparse(sparse, prefix + sparse.message(_Tensor.VALUES).text(_Tensor.NAME))
-        self.nodes(graph, _Graph.NODES, prefix, users)
+        constants |= self.nodes(graph, _Graph.NODES, prefix, users)
+        if any(tensor.is_opaque for tensor in constants.values()):
+            self.file.origin = [*(self.file.origin or ()), QuantizedGraph(constants, users)]
 
-    def nodes(self, owner: Message, field: int, prefix: str, users: UseFinder) -> None:
+    def nodes(self, owner: Message, field: int, prefix: str, users: UseFinder) -> dict[str, Tensor]:
+        """Returns the tensors of the Constant nodes, by their outputs."""
+        constants: dict[str, Tensor] = {}
         for node in owner.messages(field):
             op, output = node.text(_Node.OP), next(node.texts(_Node.OUTPUTS), "")
             for attribute in node.messages(_Node.ATTRIBUTES):
+                count_before = len(self.file.tensors)
                 if op == "Constant":
                     self.attribute(
                         attribute, prefix + output, partial(_uses_of_constant, users, output), is_constant=True
                     )
+                    constants.update(zip([output], self.file.tensors[count_before:], strict=False))
                 else:
                     use = Use(op, attribute.text(_Attribute.NAME))
                     name = f"{prefix}{node.text(_Node.NAME) or output or op}.{use.place}"
-                    count_before = len(self.file.tensors)
                     self.attribute(attribute, name, partial(list, [use]), is_constant=False)
                     for tensor in self.file.tensors[count_before:]:
                         markers.excuse_markers(self.file, tensor, use, partial(self._node_modes, node))
+        return constants
 
     def _node_modes(self, tree: Message) -> Array:
         """Returns the mode of each node of a TreeEnsemble.
@@ -278,13 +286,29 @@ def _all_nodes(owner: Message, field: int, outputs: Collection[str]) -> Iterator
     """Yields the nodes of a graph and of its subgraphs, which can use the values of the graphs around them."""
     yield from (Node(_OUTPUT_OP, [name], []) for name in outputs)
     for node in owner.messages(field):
-        yield Node(node.text(_Node.OP), list(node.texts(_Node.INPUTS)), list(node.texts(_Node.OUTPUTS)))
+        yield Node(
+            node.text(_Node.OP),
+            list(node.texts(_Node.INPUTS)),
+            list(node.texts(_Node.OUTPUTS)),
+            partial(_settings_of, node),
+        )
         # These ops have no subgraphs, and a forest's attributes are slow to parse.
         if node.text(_Node.DOMAIN) == "ai.onnx.ml":
             continue
         for attribute in node.messages(_Node.ATTRIBUTES):
             for graph in _one_or_many(attribute, _Attribute.GRAPHS):
                 yield from _nodes_of_graph(graph)
+
+
+def _settings_of(node: Message) -> dict[str, float]:
+    settings: dict[str, float] = {}
+    for attribute in node.messages(_Node.ATTRIBUTES):
+        if _Attribute.INTEGER in attribute:
+            settings[attribute.text(_Attribute.NAME)] = int(attribute.integers(_Attribute.INTEGER, _INT64)[-1])
+        elif _Attribute.FLOAT in attribute:
+            value = attribute.fixed(_Attribute.FLOAT).read(0, 4)
+            settings[attribute.text(_Attribute.NAME)] = float(np.frombuffer(value, "<f4")[0])
+    return settings
 
 
 def _one_or_many(attribute: Message, fields: tuple[int, int]) -> list[Message]:

@@ -17,6 +17,7 @@ from tensorcheck.files.storage import Region
 Children = list[tuple[Any, Any]]  # Keys with their values. With the key None, a value takes its parent's name.
 
 _CONTAINERS = (Object, list, tuple, Persistent, Region, bytes)  # The types that may hold numbers.
+_NUMBERS = (float, int, bool)
 _TRANSPARENT_KEYS = ("_modules", "_parameters", "_buffers")  # Without these, a module's names are its state_dict's.
 _MAX_REVISITED_CHILDREN = 4  # A tensor's wrapper has no more parts, and is walked again under each of its names.
 _OPTIMIZER_KEYS_SEARCHED = 16  # An optimizer's state_dict is small, so only a dict's first keys are looked at.
@@ -61,7 +62,7 @@ class Walk:
     def __init__(self, file: TensorFile, options: ReadOptions, readers: list[Reader]) -> None:
         self.file, self.options, self.readers = file, options, readers
         self._found: list[tuple[Node, Tensor]] = []
-        self._numbers = PythonNumbers(file)
+        self._numbers = PythonNumbers(file, options)
         self.identity = len(file.tensors)  # Tells this pickle from others in the file, whose ids it may reuse.
 
     def name_of(self, node: Node) -> str:
@@ -94,7 +95,7 @@ class Walk:
         while pending:
             node = pending.popleft()
             limits.check("the depth of nesting", len(node.order), limits.NESTING)
-            if type(node.value) is float:
+            if type(node.value) in _NUMBERS:
                 self.add_number(node, node.value)
                 continue
             children = self._read(node)
@@ -132,7 +133,8 @@ class Walk:
         for position, (key, child) in enumerate(children):
             tag, value = (child, child.value) if type(child) is Tagged else (_UNTAGGED, child)
             ends_history = is_history and key == len(children) - 1
-            if type(value) in _CONTAINERS or (type(value) is float and (ends_history or _is_notable(key, value))):
+            is_notable = type(value) is float and (ends_history or _is_notable(key, value))
+            if type(value) in _CONTAINERS or is_notable or (self._numbers.keeps_all and type(value) in _NUMBERS):
                 role = tag.role or ("optimizer" if is_optimizer and key == "state" else parent.role)
                 name, order = _child_name(parent.name, key, position), (*parent.order, position)
                 is_attribute, is_state = tag.is_attribute or parent.is_state, tag.is_state or _is_slots(parent, value)
