@@ -96,6 +96,28 @@ def write_virtual(path, parts):
         file.create_virtual_dataset("x", layout)
 
 
+def write_masked(path, values, trait):
+    """A field over time with a quarter of its cells masked, or with no mask."""
+    field = values.reshape(-1, 512, 1024)
+    if "masked" in trait:
+        field[:, :128] = np.nan
+    with h5py.File(path, "w") as file:
+        packing = {"chunks": (1, 512, 1024), "compression": "gzip", "shuffle": True} if "gzip" in trait else {}
+        dataset = file.create_dataset("t", data=field, **packing)
+        dataset.attrs["_FillValue"], dataset.dims[0].label = np.float32("nan"), "time"
+
+
+def write_parquet(path, values, trait):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    if trait == "columns":
+        pq.write_table(pa.table({f"x{i}": each for i, each in enumerate(values.reshape(16, -1))}), path)
+        return
+    lists = pa.ListArray.from_arrays(np.arange(0, values.size + 1, 1024, np.int32), values)
+    pq.write_table(pa.table({"embedding": lists}), path, None if trait == "onegroup" else 8192)
+
+
 def make(path):
     dtype, size, *rest = path.stem.split("-")
     if dtype in ("fp8", "int4"):
@@ -107,6 +129,9 @@ def make(path):
     count = int(rest.pop(0)) if rest and rest[0].isdigit() else 1
     trait = "".join(rest)
     values = values_for(np.dtype(dtype), size, trait)
+    if path.suffix == ".parquet" or trait.startswith("field"):
+        (write_parquet if path.suffix == ".parquet" else write_masked)(path, values, trait)
+        return
     parts = {f"layers.{i}.weight": shaped(part, trait) for i, part in enumerate(values.reshape(count, -1))}
     if path.suffix == ".npy":
         np.save(path, *parts.values())

@@ -208,6 +208,24 @@ def conversions(folder, rounds):
         row(title, *cost(by_values), ratio(by_values, by_names))
 
 
+def science(folder, rounds):
+    heading("a land mask over time", "time", "memory", "over the scan without a mask")
+    for title, stem in {"1 GiB float32": "float32-1G-field", "256 MiB with gzip": "float32-256M-fieldgzip"}.items():
+        commands = {name: tensorcheck("scan", input_file(folder, f"{stem}{name}.h5")) for name in ("masked", "")}
+        masked, plain = race(commands, rounds).values()
+        row(title, *cost(masked), ratio(masked, plain))
+    heading("1 GiB of Parquet", "time", "memory", "over pyarrow's read")
+    traits = {
+        "16 columns": "columns",
+        "embeddings, in row groups of 32 MiB": "groups",
+        "embeddings, in one row group": "onegroup",
+    }
+    for title, trait in traits.items():
+        path = input_file(folder, f"float32-1G-{trait}.parquet")
+        ours, arrow = race({"ours": tensorcheck("scan", path), "arrow": peer("arrow_read", path)}, rounds).values()
+        row(title, *cost(ours), ratio(ours, arrow))
+
+
 def gradcheck(folder, rounds):
     heading("gradcheck", "time", "memory", "over --version")
     function = ["--fn", f"{HERE}/peers/one_wrong_element.py:sine", "--vjp", "sine_vjp", "--input", "x=random:1000000"]
@@ -282,6 +300,7 @@ SUITES = {
         write,
         diff,
         conversions,
+        science,
         gradcheck,
         modules,
         trace,

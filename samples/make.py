@@ -1,4 +1,4 @@
-"""Makes the sample files beside this script: `python samples/make.py`. It needs the `test` and `gguf` extras."""
+"""Makes the sample files beside this script: `python samples/make.py`. It needs every extra."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ import gguf
 import h5py
 import ml_dtypes
 import numpy as np
+import xarray
 from safetensors.numpy import save_file
 
 HERE = Path(__file__).parent
@@ -51,7 +52,23 @@ def model_and_exports():
     write_gguf("broken.Q4_0.gguf", export)
 
 
+def ocean():
+    """Heat in a basin with an island, for 12 days. In the second run, NaN spreads from one cell from day 7 on."""
+    latitude, longitude = np.arange(40.0, 52), np.arange(-30.0, -14)
+    north, east = np.meshgrid(latitude - 44, longitude + 20, indexing="ij")
+    field = np.stack([12 + 6 * np.exp(-(north**2 + east**2) / (20 + 2 * day)) for day in range(12)]).astype(np.float32)
+    field[:, 7:10, 2:5] = np.nan
+    blown_up = field.copy()
+    for day in range(7, 12):
+        blown_up[day, np.hypot(north, east) <= day - 7] = np.nan
+    coordinates = {"time": xarray.date_range("2024-03-01", periods=12), "lat": latitude, "lon": longitude}
+    for name, values in ("ocean", field), ("ocean-blown-up", blown_up):
+        dataset = xarray.Dataset({"temperature": (list(coordinates), values, {"units": "degC"})}, coordinates)
+        dataset.to_netcdf(HERE / f"{name}.nc", format="NETCDF3_CLASSIC")
+
+
 def main():
+    ocean()
     model_and_exports()
     weights = normal(0, 0.05)
     weights["norm.weight"] += 1

@@ -22,10 +22,10 @@ def names_of(tensor: Tensor) -> list[str]:
 
 def _axis_number(tensor: Tensor, axis: str) -> int | None:
     """The position of an axis that is given by number or by name, or None if the tensor has no such axis."""
-    names, ndim = names_of(tensor), len(tensor.shape)
+    names, ndim = [posixpath.basename(path) for path in tensor.dimensions], len(tensor.shape)
     if is_number(axis):
         return int(axis) % ndim if -ndim <= int(axis) < ndim else None
-    return names.index(axis) if axis in names else None
+    return names.index(axis) if axis and axis in names[:ndim] else None
 
 
 def axes_in(tensors: Iterable[Tensor], axis: str) -> dict[Tensor, int]:

@@ -96,6 +96,7 @@ class Finding(NamedTuple):
     is_asked_by_flag: bool = False  # If a flag asked for the check, a policy file cannot accept the finding.
     can_be_accepted: bool = True  # False where the command cannot go on with such values.
     positions: Positions | None = None
+    wider_rule: Rule | None = None  # One whose name accepts the finding too.
 
     @property
     def allow_words(self) -> Sequence[str]:

@@ -74,6 +74,7 @@ class Fetcher:
         self._store: Store | None = None
         self._start = self._stop = 0
         self.decoded: tuple[Source, Box, Array] | None = None  # The last block of records, which their fields share.
+        self.cursors: dict[Source, Any] = {}  # Where each source that streams has got to.
         self.spills: dict[Source, Source] = {}  # Temporary copies, for sources that are slow to read in another order.
         if self._spare:
             self._spare.expect(None)
@@ -148,6 +149,10 @@ class Source(ABC):
 
     def extent(self, box: Box) -> Extent | None:
         """The bytes that hold a box, or None if that is unknown. It lets neighbouring boxes be fetched in one read."""
+        return None
+
+    def row_of(self, index: Shape) -> int | None:
+        """For a column of a table, the row that holds a value."""
         return None
 
     @property

@@ -14,8 +14,9 @@ from tensorcheck.core.source import Source, Store
 
 if TYPE_CHECKING:
     from tensorcheck.core.checksums import Checksum
+    from tensorcheck.core.clock import Clock
     from tensorcheck.core.packing import Packing
-Role = Literal["data", "optimizer", "counter", "index", "coordinate", "encoding", "constant", "gradient"]
+Role = Literal["data", "optimizer", "counter", "index", "coordinate", "encoding", "constant", "gradient", "date"]
 
 NOT_UNDERSTOOD = "quantized in a way that is not understood"
 
@@ -86,6 +87,8 @@ class Tensor:
     dimensions: tuple[str, ...] = ()  # The full path of each axis's dimension.
     time_axis: int | None = None  # The time axis, or else an unlimited one.
     has_true_time_axis: bool = False  # Whether `time_axis` is known to be time, and the data is not from stations.
+    is_at_stations: bool = False  # Whether `time_axis` is known to be time, and the data is from stations.
+    clock: "Clock | None" = None  # Set if its numbers are dates or time spans.
     declares_fill: bool = False  # Whether it has a CF `_FillValue` or `missing_value`.
     valid_range: tuple[float, float] | None = None  # Declared for stored floats. A side with no limit is infinite.
     default_fill: Any = None  # netCDF's default fill value, if it applies although the file does not declare it.
@@ -119,6 +122,17 @@ class Tensor:
     def unwritten(self) -> Gaps | None:
         """The gaps, unless they are known to be real values."""
         return self.gaps if self.gaps and not self.gaps.are_values else None
+
+    @property
+    def may_have_gaps(self) -> bool:
+        """Whether its file's conventions give it a way to mark a value as missing."""
+        return self.attributes is not None and (self.nan_is_fill or self.missing is not None)
+
+    @property
+    def gap_axis(self) -> int | None:
+        """The axis along which its gaps are followed. The times themselves should have none."""
+        is_time = self.has_true_time_axis or self.is_at_stations
+        return self.time_axis if is_time and self.may_have_gaps and not self.clock else None
 
     @property
     def decoded_name(self) -> str:
@@ -163,6 +177,9 @@ class TensorFile:
     tolerated_numbers: dict[str, float] = field(default_factory=dict)
     origin: Any = None  # What the format's writer or decoder needs to know.
     is_netcdf: bool = False
+    has_conventions_applied: bool = False
+    has_stations: bool = False  # Whether it declares a CF `featureType`.
+    is_picture: bool = False  # Then it is checked only if the user names it.
     subclasses: dict[str, str] = field(default_factory=dict)  # By name, the class of each PyTorch tensor subclass.
     ties: dict[str, str] = field(default_factory=dict)  # Maps each tied name that was not saved to the name that was.
     labels: Callable[[], Mapping[str, Labels]] = dict  # Reads the Labels of every array and group, by name.
@@ -172,6 +189,11 @@ class TensorFile:
     def stem(self) -> str:
         """The file's name without folder or extension. A tensor that has no name of its own gets this one."""
         return locations.unquoted(self.path, os.path.splitext(os.path.basename(self.path))[0])
+
+    def coordinate(self, dimension: str) -> Tensor | None:
+        """The vector that has a dimension's name. In memory, a dot stands between a group and its members."""
+        names = dimension, dimension.replace("/", ".")
+        return next((each for each in self.tensors if each.name in names and len(each.shape) == 1), None)
 
     @property
     def problems(self) -> list[Item]:
@@ -205,4 +227,5 @@ class ReadOptions(NamedTuple):
     assume_dtype: DType | None = None  # The dtype of raw bytes, where the file does not record one.
     follow_external: bool = False  # Whether references may leave the file's folder tree.
     as_stored: bool = False  # Whether packed and quantized tensors are left undecoded.
+    reads_dates: bool = False  # Whether arrays of dates are tensors. A clip or a cast only copies them.
     keeps_settings: bool = False  # Whether all numbers outside of tensors are kept, for a diff.

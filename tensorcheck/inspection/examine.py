@@ -50,6 +50,14 @@ class NanOutsideMask(NamedTuple):
     positions: Positions | None = None  # Of all the tensor's NaN, inside the mask too.
 
 
+class JudgedGaps(NamedTuple):
+    """What a tensor's declared gaps do over time. By default they come and go, or there are too few steps to tell."""
+
+    is_mask: bool = False  # Whether they are the same at two steps or more, or equal such a mask of another variable.
+    spread_from: str = ""  # If they spread, the time and place at which they began to.
+    first: tuple[int, ...] | None = None  # The index of the first gap, if it is known.
+
+
 class Examined(NamedTuple):
     """Everything that is known about a tensor's values."""
 
@@ -60,10 +68,11 @@ class Examined(NamedTuple):
     nonfinite: NonFinite | None = None
     forbidden: NonFinite | None = None  # The kinds in `nonfinite` that the policy does not allow.
     outside_mask: NanOutsideMask | None = None
-    # The last three need a further read, which is made only if the statistics show that they may matter.
+    # The last four need a further read, which is made only if the statistics show that they may matter.
     absences: "Absences | None" = None
     out_of_range: "OutOfRange | None" = None
     zero_scale_hides_codes: bool = False  # The stored codes differ, but a scale of zero gives them all one value.
+    gaps: JudgedGaps = JudgedGaps()
 
     @property
     def evidence(self) -> Sequence[object]:

@@ -35,6 +35,7 @@ class Inputs(NamedTuple):
     @staticmethod
     def of(file: TensorFile, selection: Selection = Selection()) -> "Inputs":  # noqa: B008
         """The inputs for values in memory, which were described as one file."""
+        encodings.apply_conventions(file, as_stored=selection.read.as_stored)
         return Inputs({file: Located(file.path, "")}, selection, SearchResult())
 
     def without(self, reasons: Mapping[TensorFile, str]) -> "Inputs":
@@ -183,7 +184,7 @@ def open_paths(paths: Sequence[str], selection: Selection, engine: Engine) -> In
                 found.set_aside(located, Fate.NOT_READ, not_read[0].message)
             elif file.siblings and not (file.tensors or file.others):
                 found.set_aside(located, Fate.LEFT_OUT, _PART_OF_ANOTHER_FILE)
-            elif located.is_known_by_content_only and not (file.tensors or file.findings or file.others):
+            elif _holds_nothing_to_check(file, located):
                 found.set_aside(located, Fate.NO_NUMBERS)
             else:
                 files[file] = located
@@ -193,6 +194,12 @@ def open_paths(paths: Sequence[str], selection: Selection, engine: Engine) -> In
     for model in _grouped_by_model(files, found):
         encodings.decode(model, as_stored=selection.read.as_stored)
     return Inputs(files, selection, found, _configs_among(found, selection))
+
+
+def _holds_nothing_to_check(file: TensorFile, located: Located) -> bool:
+    if file.is_picture:
+        return not located.is_explicit
+    return located.is_known_by_content_only and not (file.tensors or file.findings or file.others)
 
 
 def _configs_among(found: SearchResult, selection: Selection) -> dict[TensorFile, Located]:

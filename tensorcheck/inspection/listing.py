@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def entry_of(tensor: Tensor, measured: Measured) -> TensorEntry:
     """A tensor's entry in a report. Its dtype and shape are as stored, and its statistics are of decoded values."""
-    stats, _, distribution, slices = measured
+    stats, _, distribution, slices, _ = measured
     unwritten = tensor.unwritten.size if tensor.unwritten else 0
     stored, decoded = tensor, None
     if encoded := tensor.encoded:
@@ -28,6 +28,8 @@ def entry_of(tensor: Tensor, measured: Measured) -> TensorEntry:
         stats.nan, stats.posinf, stats.neginf, stats.missing, unwritten, stats.zeros, stats.subnormal,
         *stats.summary(), None, tensor.stored_as, tensor.encoding, None, decoded,
     )  # fmt: skip
+    if tensor.clock and stats.finite and tensor.dtype.bits <= 64:
+        entry = entry._replace(dates=[tensor.clock.text(stats.low), tensor.clock.text(stats.high)])
     if distribution:
         histogram = [Bin(*pair) for pair in distribution.histogram.items()]
         entry = entry._replace(histogram=histogram, quantiles=distribution.quantiles)

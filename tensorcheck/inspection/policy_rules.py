@@ -16,6 +16,8 @@ from tensorcheck.report.entries import TensorEntry
 if TYPE_CHECKING:
     from tensorcheck.policy.conditions import Condition
 
+_NOT_MEASUREMENTS = ("counter", "date")
+
 
 class MatchedRule(NamedTuple):
     """A rule of the policy with all the tensors that it matches, for the checks that are not about one tensor."""
@@ -100,7 +102,7 @@ def global_conditions(applied: MatchedRule, policy: Policy) -> Iterator[Finding]
 def conditions(covered: MatchedTensor, policy: Policy) -> Iterator[Finding]:
     for condition in covered.rule.conditions:
         if condition.is_global or (
-            covered.tensor.role == "counter" and not _is_counter_targeted(covered, condition, policy)
+            covered.tensor.role in _NOT_MEASUREMENTS and not _is_counter_targeted(covered, condition, policy)
         ):
             continue
         if covered.tensor.is_opaque and _VALUE_STATISTICS.intersection(condition.names):
@@ -119,7 +121,7 @@ def _is_counter_targeted(counter: MatchedTensor, condition: "Condition", policy:
         return True
     if "role" in condition.names or repr(name) in condition.text.replace('"', "'"):
         return True
-    return bool(patterns) and all(each.tensor.role == "counter" for each in counter.applied.matches)
+    return bool(patterns) and all(each.tensor.role in _NOT_MEASUREMENTS for each in counter.applied.matches)
 
 
 UNUSED_RULE = Rule("unused-rule", Kind.GUESS, "A policy is empty, or one of its rules matches no tensor")

@@ -15,6 +15,7 @@ from tensorcheck.core.tensor import Tensor
 from tensorcheck.inspection.examine import (
     BadScale,
     Examined,
+    JudgedGaps,
     MeasuredTensor,
     NanOutsideMask,
     NonFinite,
@@ -49,12 +50,10 @@ def read_again(tensors: Sequence[MeasuredTensor], policy: Policy, engine: Engine
     """The reads may run on a cluster, so they are given tensors and never a `Selected`, which holds an open file."""
     summed = {item.selected: _sum_repeated_indices(item, engine) for item in tensors}
     readable = [item for item in summed.values() if isinstance(item, MeasuredTensor)]
-    searches, further_reads = {}, {}
+    searches, further_reads, gaps = {}, {}, _judge_gaps(readable, engine)
     for selected, tensor, measured in readable:
         if measured.stats.nonfinite:
-            names = selected.names if tensor is selected.tensor else [tensor]
-            allowed, has_mask = policy.allowed(selected), policy.has_fixed_mask(selected)
-            searches[selected] = partial(_locate, names, measured, allowed, has_mask, policy.records_positions)
+            searches[selected] = _plan_search(MeasuredTensor(selected, tensor, measured), gaps.get(selected), policy)
         if read := _plan_further_read(selected.tensor, tensor, measured.stats):
             further_reads[selected] = read
     sizes = [selected.tensor.nbytes for selected in searches]
@@ -63,7 +62,36 @@ def read_again(tensors: Sequence[MeasuredTensor], policy: Policy, engine: Engine
     examined = {
         item.selected: _combine(item, located.get(item.selected), further.get(item.selected)) for item in readable
     }
+    for selected, judged in gaps.items():
+        if isinstance(seen := examined[selected], Examined):
+            examined[selected] = judged if isinstance(judged, Failure) else _with_gaps(seen, judged)
     return examined | {selected: why for selected, why in summed.items() if isinstance(why, Failure)}
+
+
+def _judge_gaps(items: Sequence[MeasuredTensor], engine: Engine) -> dict[Selected, JudgedGaps | Failure]:
+    if not any(item.tensor.may_have_gaps for item in items):
+        return {}
+    from tensorcheck.inspection.gap_rule import has_gaps, judge_gaps
+
+    return judge_gaps(list(filter(has_gaps, items)), engine)
+
+
+def _with_gaps(seen: Examined, judged: JudgedGaps) -> Examined:
+    """NaN that spread are not listed as allowed."""
+    entries = [entry._replace(allowed=None) for entry in seen.entries] if judged.spread_from else seen.entries
+    return seen._replace(entries=entries, gaps=judged)
+
+
+def _plan_search(item: MeasuredTensor, gaps: JudgedGaps | Failure | None, policy: Policy) -> Callable[[], _Located]:
+    selected, tensor, measured = item
+    names = selected.names if tensor is selected.tensor else [tensor]
+    allowed, has_mask, stats = policy.allowed(selected), policy.has_fixed_mask(selected), measured.stats
+    if isinstance(gaps, JudgedGaps) and tensor.nan_is_fill and (gaps.is_mask or gaps.spread_from):
+        allowed |= {"nan"}  # If they spread, they get a finding of their own.
+        if gaps.first and stats.kinds() == ("nan",) and not (has_mask or stats.missing or tensor.gaps):
+            # The report needs only the first NaN, which spares a second read.
+            measured = measured._replace(suspect=tuple(slice(at, at + 1) for at in gaps.first))
+    return partial(_locate, names, measured._replace(gaps=None), allowed, has_mask, policy.records_positions)
 
 
 def _sum_repeated_indices(item: MeasuredTensor, engine: Engine) -> MeasuredTensor | Failure:
@@ -125,7 +153,7 @@ def _locate(
         locations.append(locate_nonfinite(tied, measured._replace(suspect=boxes.whole(tied.shape)), kinds))
     if has_mask and stats.nan:
         allowed -= {"nan"}  # A fixed mask is a narrower exception than `allow = "nan"`, so the mask decides.
-        if stats.finite:
+        if stats.finite and tensor.shape[:1] > (1,):  # One step proves no mask.
             outside_mask = stray_nans(tensor)
             if not outside_mask.total:
                 allowed |= {"nan"}

@@ -41,7 +41,11 @@ def nonfinite(bad: NonFinite, policy: Policy) -> Iterator[Finding]:
         low, high = words.number(scale.stats.low), words.number(scale.stats.high)
         found += f", because its scale {scale.name} is {low if low == high else f'from {low} to {high}'}"
     message, hint = _NONFINITE_MESSAGES[bad.stage].format(found=found, step=bad.step), ""
-    if bad.selected.tensor.nan_is_fill and "nan" in bad.kinds:
+    if (row := bad.selected.tensor.source.row_of(bad.location.first)) is not None:
+        message += f", in row {row}"
+    if "nan" in bad.kinds and policy.has_fixed_mask(bad.selected) and bad.selected.tensor.shape[:1] <= (1,):
+        hint = "It has only one step, which proves no fixed mask"
+    elif bad.selected.tensor.nan_is_fill and "nan" in bad.kinds:
         hint = "NaN is its declared fill value: if these are gaps and not a blow-up, pass --allow-fill"
     elif bad.stage == "scale":
         hint = "Find the cause, or leave the tensor out with --exclude"
@@ -83,7 +87,28 @@ def stops_early(seen: Examined, policy: Policy) -> Iterator[Finding]:
     if absences and absences.last_steps and (tensor.has_true_time_axis or not absences.is_default_fill_unwritten):
         steps = tensor.shape[tensor.time_axis or 0]
         message = f"it stops after {steps - absences.last_steps:,} of {steps:,} steps: the rest is missing"
-        yield seen.each.finding(STOPS_EARLY if tensor.has_true_time_axis else MISSING_TAIL, message)
+        if not tensor.has_true_time_axis:
+            yield seen.each.finding(MISSING_TAIL, message)
+        elif not seen.gaps.spread_from:
+            yield seen.each.finding(STOPS_EARLY, message, wider_rule=SPREADING)
+
+
+SPREADING = Rule(
+    "spreading",
+    Kind.FACT,
+    "Over three time steps or more, cells lose their values and none regains one. It covers `stops-early` too",
+)
+
+
+@check(Examined)
+def spreading(seen: Examined, policy: Policy) -> Iterator[Finding]:
+    is_unwritten = seen.absences and seen.absences.is_default_fill_unwritten
+    if seen.gaps.spread_from and not is_unwritten:
+        yield seen.each.finding(SPREADING, spreading_message(seen.gaps.spread_from))
+
+
+def spreading_message(began: str) -> str:
+    return f"its gaps spread from {began} on, as in a blow-up: cells lose their values, and none regains one"
 
 
 DEFAULT_FILL = Rule("default-fill", Kind.GUESS, "Scattered values hold netCDF's default fill, which is not declared")
@@ -127,7 +152,7 @@ def unwritten(seen: Examined, policy: Policy) -> Iterator[Finding]:
     message += f". Readers will get {LABELS[kind]} there" if kind else ""
     if not unwritten_reads_as_missing(tensor):
         yield seen.each.finding(UNWRITTEN, message)
-    elif kind and kind not in policy.allowed(seen.each):
+    elif kind and kind not in policy.allowed(seen.each) and not (seen.gaps.is_mask or seen.gaps.spread_from):
         yield seen.each.finding(UNWRITTEN, message, hint="If these are gaps, pass --allow-fill")
 
 

@@ -18,6 +18,7 @@ from tensorcheck.measure.plan import Job
 if TYPE_CHECKING:
     from tensorcheck.arrays.numerics.slices import Slices
     from tensorcheck.arrays.numerics.tally import Distribution
+    from tensorcheck.measure.gaps import FollowGaps, GapHistory
 
 
 class Depth(NamedTuple):
@@ -42,12 +43,14 @@ class Measured(NamedTuple):
     suspect: Box | None = None  # A box that contains every NaN and Inf, or None if the blocks had none.
     distribution: "Distribution | None" = None  # `distribution` and `slices` are added after the last merge.
     slices: "Slices | None" = None
+    gaps: "GapHistory | None" = None
 
     def merge(self, other: "Measured") -> "Measured":
         suspect = self.suspect
         if other.suspect is not None:
             suspect = boxes.hull(suspect or other.suspect, other.suspect)
-        return Measured(self.stats.merge(other.stats), suspect)
+        gaps = self.gaps.merge(other.gaps) if self.gaps and other.gaps else None
+        return Measured(self.stats.merge(other.stats), suspect, None, None, gaps)
 
 
 @dataclass(slots=True)
@@ -65,9 +68,31 @@ class Measure:
         return Measured(stats, box if stats.nonfinite else None)
 
 
+@dataclass(slots=True)
+class MeasureWithGaps:
+    """Follows the gaps in the same pass, which spares a compressed file a second one."""
+
+    measure: Measure
+    follow: "FollowGaps"
+
+    def __call__(self, block: Array, box: Box) -> Measured:
+        found = self.measure(block, box)
+        has_gaps = found.stats.missing or (found.stats.nan and self.follow.nan_is_fill)
+        return found._replace(gaps=self.follow.of_mask(self.follow.mask(block) if has_gaps else None, box))
+
+
+def _probe_for(tensor: Tensor) -> Measure | MeasureWithGaps:
+    probe = Measure(tensor.dtype, tensor.missing)
+    if tensor.time_axis is None or tensor.gap_axis is None or tensor.gaps:
+        return probe
+    from tensorcheck.measure.gaps import FollowGaps
+
+    return MeasureWithGaps(probe, FollowGaps.of(tensor, tensor.gap_axis))
+
+
 def measure_tensors(tensors: Sequence[Tensor], engine: Engine) -> list[Measured | Failure]:
     """The statistics of each tensor, from one pass."""
-    jobs = [Job(tensor.source, Measure(tensor.dtype, tensor.missing), tensor.nbytes) for tensor in tensors]
+    jobs = [Job(tensor.source, _probe_for(tensor), tensor.nbytes) for tensor in tensors]
     results = zip(tensors, engine.fold(jobs, "Scanning"), strict=True)
     return [
         result if type(result) is Failure else with_gaps(result or Measured(), tensor) for tensor, result in results

@@ -179,7 +179,9 @@ class Policy(NamedTuple):
             return False
         usable = [rule for rule in self.rules if rule.allow and not (rule.in_file and finding.is_asked_by_flag)]
         allowed = {word for rule in usable if self._covers_finding(rule, finding) for word in rule.allow}
-        is_named = finding.rule.name in allowed or str(finding.line) in allowed
+        is_named = bool(
+            {finding.rule.name, str(finding.line), finding.wider_rule and finding.wider_rule.name} & allowed
+        )
         return is_named or (bool(finding.kinds) and allowed >= set(finding.kinds))
 
     def is_failed_by(self, finding: Finding) -> bool:

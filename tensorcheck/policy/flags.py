@@ -67,9 +67,9 @@ class SelectingFlags(JudgingFlags):
     assume_dtype: str | None = None
     follow_external: bool = False
 
-    def selection(self, *, as_stored: bool = False) -> Selection:
+    def selection(self, *, as_stored: bool = False, reads_dates: bool = True) -> Selection:
         dtype = parse_dtype(self.assume_dtype) if self.assume_dtype else None
-        read = ReadOptions(dtype, self.follow_external, as_stored)
+        read = ReadOptions(dtype, self.follow_external, as_stored, reads_dates)
         return Selection(texts(self.include), texts(self.exclude), texts(self.exclude_file), read)
 
 

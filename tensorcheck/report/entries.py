@@ -79,6 +79,7 @@ class TensorEntry(NamedTuple):
     values: Sequence[Any] | None = None  # The first few values, for --print and eval.
     quantiles: Mapping[str, Number | None] | None = None
     by: By | None = None
+    dates: Sequence[str] | None = None  # For dates or time spans: `min` and `max` as text.
 
     @property
     def nonfinite(self) -> int:

@@ -27,7 +27,7 @@ SORT_KEYS: dict[str, Callable[[TensorEntry], Any]] = {
     "file": lambda entry: 0,
 }
 
-_ROLE_ORDER = ("data", "gradient", "optimizer", "encoding", "coordinate", "constant", "index", "counter")
+_ROLE_ORDER = ("data", "gradient", "optimizer", "encoding", "coordinate", "constant", "date", "index", "counter")
 _STATISTIC_COLUMNS = {"min": 0, "max": 0, "mean": 4, "std": 4, "absmax": 5, "l2": 2}  # Each with its `Column.spare`.
 
 
@@ -68,6 +68,8 @@ def count_cell(count: int, style: str = "bold red") -> Span:
 
 def _statistic(entry: TensorEntry, field: str) -> str:
     """A cell's text. A tensor with no finite value gets a dash, since its norm of 0 would look like a measurement."""
+    if entry.dates:
+        return dict(zip(("min", "max"), entry.dates, strict=True)).get(field, "-")
     return words.number(None if entry.absmax is None else getattr(entry, field))
 
 

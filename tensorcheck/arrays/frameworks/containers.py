@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from numbers import Number
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
@@ -31,6 +32,7 @@ class Leaf:
     value: Any
     has_key: bool = False  # Whether the last item of the path is a key or a name, rather than an index in a list.
     role: Role | None = None  # Set if the container says what the value is, such as optimizer state.
+    owner: Any = None  # The container that holds it.
 
     @property
     def name(self) -> str:
@@ -69,10 +71,10 @@ def take_apart(
     which `whole` holds stays a leaf.
     """
 
-    def visit(path: tuple[Any, ...], value: Any, has_key: bool, ancestors: tuple[int, ...], role: Role | None) -> Tree:
+    def visit(path: tuple[Any, ...], value: Any, has_key: bool, ancestors: tuple[Any, ...], role: Role | None) -> Tree:
         if whole(value):
             return Leaf(path, value, has_key, role)
-        if id(value) in ancestors:  # The container holds itself.
+        if any(value is each for each in ancestors):  # The container holds itself.
             return Branch([], lambda _: value)
         if len(ancestors) > limits.NESTING:
             raise UsageError(f"the containers nest more than {limits.NESTING} deep")
@@ -83,10 +85,10 @@ def take_apart(
         else:
             members = None if is_array else _members(value, scope)
         if members is None:
-            return Leaf(path, value, has_key, role)
+            return Leaf(path, value, has_key, role, ancestors[-1] if ancestors else None)
         keys = range(len(members.values)) if members.keys is None else members.keys
         children = [
-            visit((*path, key), item, members.keys is not None, (*ancestors, id(value)), members.roles.get(key, role))
+            visit((*path, key), item, members.keys is not None, (*ancestors, value), members.roles.get(key, role))
             for key, item in zip(keys, members.values, strict=True)
         ]
         return Branch(children, members.rebuild)
@@ -107,13 +109,19 @@ def put_together(tree: Tree, values: Mapping[Leaf, Any]) -> Any:
 
 
 def is_table(value: Any) -> bool:
-    return comes_from(value, "pandas", "polars", "pyarrow") and hasattr(value, "columns")
+    if comes_from(value, "datasets"):
+        return hasattr(value, "data") and not isinstance(value, Mapping)
+    return comes_from(value, "pandas", "polars", "pyarrow") and hasattr(type(value), "columns")
 
 
 def _table_members(table: Any) -> _Members:
-    if hasattr(table, "items"):
+    if comes_from(table, "datasets"):
+        table = table.with_format("arrow")[:]
+    if comes_from(table, "pandas"):
         return _named_members(table.items())
-    return _named_members([(name, table[name]) for name in getattr(table, "column_names", table.columns)])
+    return _named_members(
+        zip(table.column_names, table.columns, strict=True) if comes_from(table, "pyarrow") else table.to_dict().items()
+    )
 
 
 def stacked(value: Any) -> Array | None:
@@ -169,6 +177,10 @@ def _object_members(value: Any, scope: Scope) -> _Members | None:
     """The members of a model, an optimizer, a dataclass or the like. None for an array, or an object we do not know."""
     if comes_from(value, "torch") and hasattr(value, "named_buffers"):
         return _torch_module_members(value, scope)
+    if comes_from(value, "netCDF4") and hasattr(type(value), "createGroup"):
+        return _named_members([*value.variables.items(), *value.groups.items()])
+    if comes_from(value, "zarr"):
+        return _named_members(sorted(value.members(), key=itemgetter(0))) if hasattr(value, "members") else None
     if comes_from(value, "keras") and hasattr(value, "variables"):
         return _keras_members(value, scope)
     if dataclasses.is_dataclass(value):

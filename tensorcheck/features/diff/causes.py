@@ -38,7 +38,7 @@ def with_causes(pairs: Sequence[Compared], reference: Mapping[str, Selected], sk
 
 def _may_be_rearranged(pair: Compared) -> bool:
     found, (a, b) = pair.difference, pair.views
-    if min(a.size, b.size) < MIN_LINES or a.gaps or b.gaps:
+    if min(a.size, b.size) < MIN_LINES or a.gaps or b.gaps or a.clock:
         return False
     if not found:
         return True

@@ -11,6 +11,7 @@ from tensorcheck.core.boxes import Box
 from tensorcheck.core.findings import Fate, Item, failed
 from tensorcheck.features.diff.pair import BlockPair, PairedSource, SharedGap
 from tensorcheck.features.diff.rules import Compared
+from tensorcheck.features.diff.times import Times, are_comparable, difference_of_times
 from tensorcheck.measure import Engine, Failure
 from tensorcheck.measure.plan import Job
 from tensorcheck.measure.valid_range import OutOfRange, out_of_range
@@ -50,7 +51,7 @@ def _may_have_wrong_lines(pair: Compared) -> bool:
 def _judged_axes(pair: Compared) -> list[lines.Axes]:
     a, b = pair.views
     is_sparse = a.gaps and b.gaps  # Its lines could take far more memory than its values.
-    return [] if is_sparse or len(a.shape) < 2 else lines.judged_axes(a.shape)
+    return [] if is_sparse or a.clock or len(a.shape) < 2 else lines.judged_axes(a.shape)
 
 
 def _measured(
@@ -80,7 +81,9 @@ def _comparison_job(pair: Compared, policy: DiffPolicy, with_lines: bool) -> Job
     a, b = pair.views
     judged = _judged_axes(pair) if with_lines or pair.tolerances.max_rel_l2 is not None else []
     types, limits = (a.dtype, b.dtype), (_element_tolerance(pair), _allowed_kinds(pair, policy))
-    if a.missing is None and b.missing is None:
+    if are_comparable(a, b):
+        compare_blocks = partial(difference_of_times, Times.of(a), Times.of(b), *limits)
+    elif a.missing is None and b.missing is None:
         compare_blocks = partial(difference, types, *limits, judged=judged)
     else:
         compare_blocks = partial(difference_around_gaps, types, (a.missing, b.missing), *limits, judged=judged)
@@ -99,11 +102,11 @@ def _count_whole_gap(
 
 
 def _element_tolerance(pair: Compared) -> Tolerance:
-    """How far each single value may be off. --max-rel-l2 leaves floats free, and integers as they were."""
+    """How far each single value may be off. --max-rel-l2 leaves floats free, and integers and dates exact."""
     given, (a, b) = pair.tolerances, pair.views
     is_index = a.role == "index" and not a.dtype.inexact
-    are_integers = not (a.dtype.inexact and b.dtype.inexact)
-    if is_index or given == Tolerances() or (are_integers and not given.is_per_element):
+    are_exact = a.clock or not (a.dtype.inexact and b.dtype.inexact)
+    if is_index or given == Tolerances() or (are_exact and not given.is_per_element):
         return Tolerance.default(a.dtype, b.dtype)
     return Tolerance(given.rtol or 0, given.atol or 0) if given.is_per_element else Tolerance(atol=math.inf)
 

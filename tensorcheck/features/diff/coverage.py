@@ -12,14 +12,19 @@ from tensorcheck.features.diff.values.layouts import Lines
 # Buffers that a model computes from its settings. One format stores them, and another does not.
 _COMPUTED = re.compile(r"(^|[./])(position_ids|inv_freq|rope_freqs\.weight|masked_bias|num_batches_tracked)$")
 # What PyTorch's ONNX exporters compute once, such as masks and tables of sines.
-_FOLDED = re.compile(r"(^|/)Constant(_\d+)?_output_\d+$|^[a-z_]+_\d+$|^(un)?squeeze$")
+_FOLDED = re.compile(r"(^|/)Constant(_\d+)?_output_\d+$")
+_NAMED_BY_ITS_OP = re.compile(
+    r"[a-z_]+(_\d+)?"
+)  # The newer exporter names weights so too, but those have no batch axis.
 _CAUSAL_MASK = re.compile(r"(^|[./])(bias|causal_mask)$")
 
 
 def is_implied(selected: Selected) -> bool:
     """Whether a conversion may add or drop it: a scale, a constant that an exporter made, or a computed buffer."""
     tensor = selected.tensor
-    is_folded = selected.file.format == "onnx" and _FOLDED.search(tensor.name)
+    is_unlike_a_weight = not tensor.dtype.inexact or (len(tensor.shape) > 2 and tensor.shape[0] == 1)
+    is_computed = _FOLDED.search(tensor.name) or (is_unlike_a_weight and _NAMED_BY_ITS_OP.fullmatch(tensor.name))
+    is_folded = selected.file.format == "onnx" and is_computed
     is_mask = len(tensor.shape) == 4 and tensor.shape[:2] == (1, 1) and tensor.shape[2] == tensor.shape[3] > 1
     is_buffer = _COMPUTED.search(tensor.name) or (is_mask and _CAUSAL_MASK.search(tensor.name))
     return tensor.role in ("encoding", "constant") or bool(is_buffer or is_folded)

@@ -43,15 +43,28 @@ class Families:
                     parts[2 * varying[0][0] + 1] = "*"
                 self.layers[name] = numbers_in(name)[varying[0][0]] if varying else None
                 self.places[name] = "".join(parts)
+        self._layers_of = defaultdict[str, list[int]](list)  # By place, in their order.
+        for layer, name in sorted((layer, name) for name, layer in self.layers.items() if layer is not None):
+            self._layers_of[self.places[name]].append(layer)
         self._by_place = {(self.places[name], layer): name for name, layer in self.layers.items()}
 
     def in_layer(self, name: str, layer: int | None) -> str | None:
         """The tensor that has the same place in another layer. One that has no layer stands for itself."""
         return name if self.layers[name] is None else self._by_place.get((self.places[name], layer))
 
+    def layer_for(self, name: str, other: str, others: "Families") -> int | None:
+        """The layer of `name`'s family that stands for that of `other`.
+
+        A PyTorch Sequential counts its activations too, so 0, 2 and 4 stand for 0, 1 and 2. Other numbers are kept.
+        """
+        own, theirs = self._layers_of[self.places[name]], others._layers_of[others.places[other]]
+        has_holes = any(each and each[-1] - each[0] >= len(each) for each in (own, theirs))
+        layer = others.layers[other]
+        return own[theirs.index(layer)] if has_holes and layer is not None and len(own) == len(theirs) else layer
+
     def renumbered(self, name: str, other: str, others: "Families") -> str | None:
         """The tensor of `name`'s family with the numbers that `other` has on its side, such as its expert's."""
-        if (found := self.in_layer(name, others.layers[other])) is None:
+        if (found := self.in_layer(name, self.layer_for(name, other, others))) is None:
             return None
         parts, theirs = list(_split(found)), numbers_in(other)
         pairs = zip(self._varying[family_of(name)][1:], others._varying[family_of(other)][1:], strict=False)

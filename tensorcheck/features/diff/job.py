@@ -17,8 +17,10 @@ from tensorcheck.features.diff.coverage import Coverage, bits_per_weight, is_imp
 from tensorcheck.features.diff.names import Side, match_by_name, prefix_advice
 from tensorcheck.features.diff.request import Request
 from tensorcheck.features.diff.results import Diff, DiffTotals, entry_of, relative_l2_of
-from tensorcheck.features.diff.rules import SAME_NONFINITE, Cause, Compared, ComparedLabels, Unpaired
+from tensorcheck.features.diff.rules import SAME_NONFINITE, Compared, ComparedLabels, Unpaired
 from tensorcheck.features.diff.settings import different_settings, unreadable_settings
+from tensorcheck.features.diff.times import are_comparable
+from tensorcheck.features.diff.values.consistency import departure, doubts, with_inconsistencies
 from tensorcheck.features.diff.values.layouts import LAYOUTS, aligned
 from tensorcheck.features.diff.values.pairing import plans_for
 from tensorcheck.features.diff.values.sketch import Sketches
@@ -83,6 +85,8 @@ def _diff(a: Side, b: Side, policy: DiffPolicy, engine: Engine) -> Report[Diff]:
         inventory += _errors_if_too_little(pairs, coverage, bool(unpaired), bool(mismatches), policy)
 
     compared = with_causes(compare(pairs, policy, engine, inventory), in_b, sketches)
+    if policy.match == "values":
+        compared = with_inconsistencies(compared, sketches)
     compared.sort(key=lambda pair: _SORT_KEYS[policy.order](pair, pair.difference or Difference()))
     settings = different_settings(a.inputs, b.inputs, b.label, policy.flag_tolerances.overriding(policy.tolerances))
     inventory += unreadable_settings(a.inputs, b.inputs)
@@ -91,7 +95,7 @@ def _diff(a: Side, b: Side, policy: DiffPolicy, engine: Engine) -> Report[Diff]:
     unused_rules = [rule for rule in policy.rules if not any(pair.matches(rule.tensors) for pair in pairs)]
     judging = Policy(policy.allow, strict=policy.strict, source=policy.source)
     findings = _header_findings(a, b) + judge(
-        [*mismatches, *compared, *settings, *_labels_to_compare(compared), *unused_rules], judging
+        [*mismatches, *compared, *doubts(compared), *settings, *_labels_to_compare(compared), *unused_rules], judging
     )
     notes += _coverage_notes((a, b), unpaired, mismatches, quantizations[0] | quantizations[1])
     if policy.match == "names":
@@ -124,10 +128,8 @@ def _pairs_by_values(
         for part in plan:
             a, b = in_a[name], in_b[part.name]
             views = aligned(a.tensor, b.tensor, part.layout) if part.distance < math.inf else (a.tensor, b.tensor)
-            cause = None
-            if step := part.departure:
-                negation = "" if step in part.layout.steps(a.tensor.shape, b.tensor.shape) else "not "
-                cause = Cause(step, f"unlike the rest of its family, it is {negation}{LAYOUTS[step]}")
+            steps = part.layout.steps(a.tensor.shape, b.tensor.shape)
+            cause = departure(part.departure, steps) if part.departure else None
             pairs.append(Compared(name, a, b, label, part.name, views, part.layout, cause=cause))
     return pairs
 
@@ -208,7 +210,8 @@ def _labels_to_compare(compared: Sequence[Compared]) -> Iterator[ComparedLabels]
         while labels[a] and labels[b] and (a, b, names) not in done:
             done.add((a, b, names))
             in_a, in_b = labels[a].get(names[0], Labels()), labels[b].get(names[1], Labels())
-            yield ComparedLabels(a.path, names[0], in_a, in_b, pair.other_side, a.format == b.format)
+            are_times = names[0] == pair.a.tensor.name and are_comparable(*pair.views)
+            yield ComparedLabels(a.path, names[0], in_a, in_b, pair.other_side, a.format == b.format, are_times)
             names = names[0].rpartition("/")[0], names[1].rpartition("/")[0]
 
 

@@ -12,11 +12,13 @@ import numpy as np
 
 from tensorcheck.core import words
 from tensorcheck.core.boxes import merged_ranges
+from tensorcheck.core.clock import span_text
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.findings import Finding, Kind, Rule
 from tensorcheck.core.packing import ENCODING_ATTRIBUTES
 from tensorcheck.core.selection import Selected, matches_any
 from tensorcheck.core.tensor import Labels, Tensor
+from tensorcheck.features.diff.times import are_comparable
 from tensorcheck.features.diff.units import are_same_unit
 from tensorcheck.files.formats.common.rules import ATTRIBUTES, NONFINITE, OTHER_ATTRIBUTES, UNWRITTEN
 from tensorcheck.inspection.policy_rules import SHAPE, UNUSED_RULE, undecoded
@@ -154,6 +156,7 @@ class ComparedLabels(NamedTuple):
     b: Labels
     other_side: str
     same_format: bool  # If so, a label that only one file has is a difference too.
+    are_times: bool = False  # If so, their values have been compared whatever their units and calendars.
 
     def mismatch(self, rule: Rule, what: str, in_a: str | Array | None, in_b: str | Array | None) -> Finding:
         message = f"{what} is {_label_text(in_a)}, but {_label_text(in_b)} in {self.other_side}"
@@ -223,8 +226,17 @@ def encoding(pair: Compared, policy: Policy) -> Iterator[Finding]:
     a, b = pair.a.tensor.encoding, pair.b.tensor.encoding
     if pair.difference and a != b:
         yield pair.finding(ENCODING, f"it is {a or 'plain'}, but in {pair.other_side} {b or 'plain'}")
+    elif pair.difference and not are_comparable(*pair.views) and any(view.role == "date" for view in pair.views):
+        in_a, in_b = map(_what_it_holds, pair.views)
+        yield pair.finding(ENCODING, f"it holds {in_a}, but in {pair.other_side} {in_b}")
     if any(pair.tolerances) and (opaque := [each for each in (pair.a, pair.b) if each.tensor.is_opaque]):
         yield undecoded(opaque[0].file.path, pair.name, "a tolerance")
+
+
+def _what_it_holds(tensor: Tensor) -> str:
+    if not tensor.clock:
+        return "plain numbers"
+    return "time spans" if tensor.clock.epoch is None else f"dates of the {tensor.clock.calendar} calendar"
 
 
 DIFFERENT = Rule("different", Kind.FACT, "Values differ by more than the tolerance")
@@ -245,6 +257,10 @@ def different(pair: Compared, policy: Policy) -> Iterator[Finding]:
         share = f"{found.over.total:,} of {words.count(pair.views[0].size, 'value')}"
         message = f"{share} different, by up to {words.number(found.absolute.error, 3)}"
         hint, by_flag = _tolerance_hint(pair, found), pair.flag_tolerances.is_per_element
+        if are_comparable(*pair.views) and (clock := pair.views[1].clock):
+            worst, hint = found.absolute, ""
+            span = span_text(worst.error * float(clock.tick))
+            message = f"{share} different, by up to {span}: {worst.a}, but {worst.b} in {pair.other_side}"
         yield pair.finding(DIFFERENT, pair.explained(message), hint=hint, is_asked_by_flag=by_flag)
     if (first := found.gaps.first) is not None:
         total = words.count(found.gaps.total, "value")
@@ -346,6 +362,8 @@ def _calendar(labels: Labels) -> str:
 @check(ComparedLabels)
 def units_and_calendar(labels: ComparedLabels, policy: Policy) -> Iterator[Finding]:
     a, b = labels.a, labels.b
+    if labels.are_times and (_calendar(a) == _calendar(b) or not (a.units and b.units)):
+        return
     if a.units and b.units and not are_same_unit(a.units, b.units):
         yield labels.mismatch(ATTRIBUTES, "its unit", a.units, b.units)
     elif labels.same_format and bool(a.units) != bool(b.units):
@@ -389,3 +407,20 @@ def setting(found: DifferentSetting, policy: Policy) -> Iterator[Finding]:
     is_minor = bool in (type(found.a), type(found.b)) or _TOKEN_ID.search(found.key)
     message = f"the setting is {found.a!r}, but {found.b!r} in {found.other_side}"
     yield (OTHER_SETTING if is_minor else SETTING).finding(found.file, found.key, message)
+
+
+ODD_LAYOUT = Rule(
+    "odd-layout",
+    Kind.GUESS,
+    "With `--match values`, the queries are interleaved and the keys are not, or only some norms are stored plus one",
+)
+
+
+class Doubt(NamedTuple):
+    pair: Compared
+    message: str
+
+
+@check(Doubt)
+def odd_layout(doubt: Doubt, policy: Policy) -> Iterator[Finding]:
+    yield doubt.pair.finding(ODD_LAYOUT, doubt.message)

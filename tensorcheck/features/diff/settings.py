@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
 from tensorcheck.core.findings import Item
 from tensorcheck.core.tensor import TensorFile
 from tensorcheck.features.diff.rules import DifferentSetting
@@ -13,9 +15,9 @@ from tensorcheck.policy import Tolerances
 MAX_REPORTED = 100  # A list of losses may differ in every number.
 # These only describe the quantization or the file.
 _LEFT_OUT = re.compile(
-    r"^(general|split|quantize|imatrix)\.|(^|\.)(quantization|compression)(_config)?\.|(^|\.)_metadata\."
-    r"|(^|[._])(version|timestamp|saved_at|created_at)$"
+    r"(^|\.)((quantization|compression)(_config)?|_metadata)\.|(^|[._])(version|timestamp|saved_at|created_at)$"
 )
+_LEFT_OUT_OF_GGUF = ("general.", "split.", "quantize.", "imatrix.")
 
 
 def different_settings(a: Inputs, b: Inputs, other_side: str, tolerances: Tolerances) -> list[DifferentSetting]:
@@ -24,7 +26,8 @@ def different_settings(a: Inputs, b: Inputs, other_side: str, tolerances: Tolera
     for own, theirs in _files_to_compare(a, b):
         limits = Tolerances() if own.format in ("gguf", "json") else tolerances
         for key, value in own.settings.items():
-            is_compared = key in theirs.settings and not _LEFT_OUT.search(key) and a.selection.selects(key)
+            is_left_out = _LEFT_OUT.search(key) or (own.format == "gguf" and key.startswith(_LEFT_OUT_OF_GGUF))
+            is_compared = key in theirs.settings and not is_left_out and a.selection.selects(key)
             if is_compared and not _are_equal(value, theirs.settings[key], limits) and len(found) < MAX_REPORTED:
                 differing = DifferentSetting(own.path, key, value, theirs.settings[key], other_side)
                 found.setdefault((key, value, differing.b), differing)
@@ -50,4 +53,6 @@ def _are_equal(a: float, b: float, limits: Tolerances) -> bool:
     if a == b or (a != a and b != b):
         return True
     are_floats = isinstance(a, float) and isinstance(b, float) and math.isfinite(b)
-    return are_floats and abs(a - b) <= (limits.atol or 0) + (limits.rtol or 0) * abs(b)
+    with np.errstate(over="ignore"):
+        is_rounded = are_floats and (float(np.float32(a)) == b or float(np.float32(b)) == a)
+    return is_rounded or (are_floats and abs(a - b) <= (limits.atol or 0) + (limits.rtol or 0) * abs(b))

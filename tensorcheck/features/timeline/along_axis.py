@@ -12,14 +12,13 @@ from tensorcheck.core.errors import UsageError
 from tensorcheck.core.findings import Finding, Kind, failed
 from tensorcheck.core.selection import Selected
 from tensorcheck.core.tensor import Tensor
-from tensorcheck.features.timeline import coordinates
 from tensorcheck.features.timeline.gather import Gatherer, assertion_applies
 from tensorcheck.features.timeline.keys import TensorKeys
 from tensorcheck.features.timeline.order import CheckpointFiles
 from tensorcheck.features.timeline.run import Event, Impact, Snapshot
 from tensorcheck.features.timeline.series import Location
 from tensorcheck.files.formats.common.rules import NONFINITE, STOPS_EARLY, UNWRITTEN
-from tensorcheck.inspection import Scanned, scan
+from tensorcheck.inspection import Scanned, coordinates, scan
 from tensorcheck.inspection.examine import Examined
 from tensorcheck.inspection.policy_rules import MatchedRule, MatchedTensor
 from tensorcheck.inspection.value_rules import LABELS, VALID_RANGE
@@ -85,6 +84,8 @@ class AxisGatherer(Gatherer):
         slices_of: dict[Selected, Slices] = {}
         for each, examined in scanned.examined.items():
             measured = scanned.measured[each]
+            step_axis = measured.slices.axis if isinstance(measured, Measured) and measured.slices else None
+            self.gaps.add(keys[each], examined, positions.start, step_axis)
             if isinstance(measured, Measured) and measured.slices:
                 slices_of[each] = measured.slices
                 location = Location(positions.start, checkpoint, each.file.path, each.tensor.name, measured.slices.axis)

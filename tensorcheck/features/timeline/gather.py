@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tensorcheck.core import axes, words
 from tensorcheck.core.findings import Finding, Kind
+from tensorcheck.features.timeline.gaps import GapFollower
 from tensorcheck.features.timeline.keys import TensorKeys
 from tensorcheck.features.timeline.metrics import MetricReader
 from tensorcheck.features.timeline.optimizer_state import SlotMatcher
@@ -28,9 +29,10 @@ class Gatherer:
     """
 
     def __init__(self, policy: Policy, assertions: Sequence[PolicyRule], engine: Engine) -> None:
-        self.policy, self.assertions, self.engine = policy._replace(strict=False), assertions, engine
+        self.policy, self.assertions, self.engine = policy._replace(strict=False, allow_fill=True), assertions, engine
         self.run, self.metrics, self.slots = Run(), MetricReader(), SlotMatcher()
         self.keys = TensorKeys(joins_unnamed_tensors=True)
+        self.gaps = GapFollower(self.run)  # It judges the declared gaps, which no one checkpoint's scan can.
 
     def add(self, checkpoint: CheckpointFiles, *, is_only_checkpoint: bool) -> None:
         inputs = checkpoint.open(self.policy.selection, self.engine)
@@ -89,6 +91,7 @@ class Gatherer:
         for key, examined in tensors.items():
             file, tensor, stats = examined.each.file, examined.tensor, examined.stats
             finding = nonfinite_findings.pop((file.path, tensor.name), None)
+            self.gaps.add(key, examined, position)
             if tensor.dtype.inexact or finding:
                 series = run.series_for(key, examined, tensor.size)
                 gaps = stats.missing + examined.entries[0].unwritten + (stats.nan if self.nan_is_gap(examined) else 0)
@@ -115,17 +118,17 @@ class Gatherer:
                 if self.policy.selection.selects(name) and not self.policy.accepts(finding):
                     yield finding
 
-    def scan_separately(self, paths: Sequence[str]) -> list[Finding]:
+    def scan_separately(self, paths: Sequence[str], *, allow_fill: bool) -> list[Finding]:
         """Scans the files of a run's folder that have no place in its order, such as best.pt."""
         inputs = open_paths(paths, self.policy.selection, self.engine)
         selection = self.policy.selection._replace(staged=True)  # Then it is no error if they hold nothing selected.
-        scanned = scan(inputs._replace(selection=selection), self.policy, self.engine)
+        scanned = scan(inputs._replace(selection=selection), self.policy._replace(allow_fill=allow_fill), self.engine)
         self.run.add_inventory(paths[0], inputs, scanned)
         return [finding for finding in scanned.report.findings if finding.rule is not UNKNOWN_DATA]
 
     def nan_is_gap(self, examined: Examined) -> bool:
         """Whether the tensor's NaN values count as missing data, and not as failures."""
-        return self.policy.allow_fill and examined.each.tensor.nan_is_fill
+        return examined.each.tensor.nan_is_fill
 
     def check_assertion(self, position: int, key: str | None, result: MatchedRule | MatchedTensor) -> None:
         """Judges an --assert at one position, for the tensor with this key, or with None for the whole checkpoint."""

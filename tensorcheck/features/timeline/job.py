@@ -51,6 +51,7 @@ def _judge_run(gatherer: Gatherer, files: RunFiles, policy: Policy, engine: Engi
     for series in run.series.values():
         series.run_length = len(run.snapshots)
 
+    run.events += list(gatherer.gaps.events(policy))
     first_nonfinite = _first_position(run, run.events, [Impact.NONFINITE])
     warnings = [
         *warning_signs.growth_events(run, first_nonfinite, policy, engine),
@@ -65,7 +66,7 @@ def _judge_run(gatherer: Gatherer, files: RunFiles, policy: Policy, engine: Engi
     entries = [_series_entry(each, each in grown, owners.get(key, Owner())) for key, each in run.series.items()]
     body = Timeline(_summary(checkpoints, events, first_nonfinite), checkpoints, entries)
     findings = [*(event.finding for event in events), *run.accepted]
-    findings += gatherer.scan_separately(files.unordered) if files.unordered else []
+    findings += gatherer.scan_separately(files.unordered, allow_fill=policy.allow_fill) if files.unordered else []
     return build_report(
         "timeline", body, [*files.inventory, *run.inventory], findings, [*files.notes, *run.notes], policy
     )

@@ -22,6 +22,7 @@ _LAST = re.compile(r"last|latest|final", re.IGNORECASE)
 _FINAL_MODEL = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?")  # As a Trainer saves it at the end.
 _RESTART = re.compile(r"(run|restart|resume|job|attempt|seg(ment)?|leg|version)[\W_]?\d+/", re.IGNORECASE)
 _STEP_IN_NAME = re.compile(r"(?:checkpoint|ckpt|step|epoch|iter)[a-z]*[\W_]*(\d+)(?!\d*-of-)", re.IGNORECASE)
+_DATED_FOLDERS = re.compile(r"(\w+=)?(1[89]|2[01])\d\d/((\w+=)?\d\d?/){1,3}")  # As 2024/01/02/ or year=2024/month=1/.
 _CHECKPOINT_FOLDER = re.compile(r"(^|/)\d+/$|(checkpoint|ckpt|step|epoch|iter)[^/]*/$", re.IGNORECASE)
 
 
@@ -149,11 +150,20 @@ def _within(folder: str, files: Sequence[str]) -> list[str]:
 
 def _entries(files: Sequence[str]) -> set[str]:
     """The top-level files and folders, with a slash after a folder. If none is numbered, those further down."""
+    dated = {name: found[0] for name in files if (found := _DATED_FOLDERS.match(name))}
+    if len(set(dated.values())) > 1:
+        return {_entry_in(folder, name) for name, folder in dated.items()} | (set(files) - dated.keys())
     depth, entries = 0, set[str]()
     while not any(map(is_numbered, entries)) and any(name.count("/") >= depth for name in files):
         depth += 1
         entries = {"".join(re.findall(r"[^/]+/?", name)[:depth]) for name in files}
     return entries
+
+
+def _entry_in(folder: str, name: str) -> str:
+    """The folder of a date is one checkpoint, unless its entries are numbered, as by the day or the hour."""
+    entry = re.findall(r"[^/]+/?", name.removeprefix(folder))[0]
+    return folder + entry if is_numbered(entry) else folder
 
 
 def _run_folder(files: Sequence[str]) -> str:

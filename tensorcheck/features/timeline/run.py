@@ -16,7 +16,7 @@ from tensorcheck.files.formats.common.rules import NONFINITE, PYTHON_FLOAT, SUSP
 from tensorcheck.inspection import Scanned
 from tensorcheck.inspection.examine import Examined
 from tensorcheck.inspection.inputs import Inputs
-from tensorcheck.inspection.value_rules import ABSENT_CHUNKS, SUSPECT_SCALE
+from tensorcheck.inspection.value_rules import ABSENT_CHUNKS, SPREADING, SUSPECT_SCALE
 
 _LARGEST_TIME = 1e300  # Arithmetic on a step or a time beyond this could overflow float64.
 
@@ -99,7 +99,7 @@ class Run:
         self.inventory += [item._replace(file=item.file or path) for item in unchecked]
         if not report.errors:
             self.inventory.append(Item(Fate.CHECKED, path, None))
-        self.accepted += report.accepted or ()
+        self.accepted += [finding for finding in report.accepted or () if finding.rule is not SPREADING]
         # Every checkpoint has a file without tensors, such as scheduler.pt. The guesses name a flag that only scan has.
         unwanted_notes = {*inputs.empty_files, *scanned.suspicion_notes}
         self.notes |= dict.fromkeys(note for note in report.notes if note not in unwanted_notes)
@@ -109,6 +109,8 @@ class Run:
         snapshot = self.snapshots[position]
         for finding in findings:
             subject = finding.rule, finding.tensor
+            if finding.rule is SPREADING:  # That is judged over the whole run.
+                continue
             if finding.rule in (NONFINITE, PYTHON_FLOAT):
                 snapshot.other_nonfinite += 1
                 self.report_once(subject, Event(position, Impact.NONFINITE, finding))

@@ -61,6 +61,7 @@ class Series:
         # A model's tensors of one kind, such as all its parameters or all exp_avg, have values of about the same size.
         self.kind = key.rpartition(".")[2] if is_optimizer_state else self.role
         self.locations: list[Location] = []
+        self.has_judged_gaps = False  # Whether the gap rule has a finding on it, which says all there is to say.
         self.run_length = 0  # The number of checkpoints. It must be set before `history` is read.
         self._rows = array("d")  # Flat rows, each with a position and then the fields of History.
 

@@ -65,7 +65,7 @@ def is_numbered(name: str) -> bool:
 def parse_names(names: Sequence[str]) -> list[ParsedName]:
     """Parses numbered names. They are read together, since only the others tell what a number in one of them means."""
     stems = _mark_minus_signs(_in_one_unit([stem(name) for name in names]))
-    if parsed := _by_step_word(stems) or _by_date(stems):
+    if parsed := _by_dated_folders(stems) or _by_step_word(stems) or _by_date(stems):
         return parsed
     _refuse_unclear_numbers(stems)
     return _by_varying_numbers(stems)
@@ -126,6 +126,19 @@ def _label(name: str, spans: Sequence[tuple[int, int]]) -> str:
     for start, stop in sorted(spans, reverse=True):
         name = f"{name[:start]}*{name[stop:]}"
     return _METRIC.sub(r"\1*", name)
+
+
+def _by_dated_folders(names: Sequence[str]) -> list[ParsedName] | None:
+    """Parses paths such as 2024/01/02 and year=2024/month=1/u_06, whose numbers all count, from left to right."""
+    if not all(re.match(rf"(\w+=)?{_YEAR}/(\w+=)?\d\d?(/|$)", name) for name in names):
+        return None
+    parsed = []
+    for name in names:
+        numbers = list(re.finditer(r"(?<![A-Za-z\d])\d+|(?<=[\d_/-][Tfh])\d+", _mask_ranks_and_metrics(name)))
+        parsed.append(
+            ParsedName(tuple(int(each[0]) for each in numbers), _label(name, [each.span() for each in numbers]))
+        )
+    return parsed
 
 
 def _by_step_word(names: Sequence[str]) -> list[ParsedName] | None:

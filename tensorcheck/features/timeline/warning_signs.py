@@ -7,13 +7,13 @@ import numpy as np
 
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.findings import Finding
-from tensorcheck.features.timeline import coordinates
 from tensorcheck.features.timeline.growth import CLEARLY_LARGER, growth_of, usual_sizes
 from tensorcheck.features.timeline.metric_trends import BadReading, after_previous, bad_readings
 from tensorcheck.features.timeline.missing_tensors import defects_of
 from tensorcheck.features.timeline.rules import BadMetric, Defect, DefectiveTensor, GrownTensor, Growth, Metric, Reading
 from tensorcheck.features.timeline.run import Event, Impact, Run
 from tensorcheck.features.timeline.series import Series
+from tensorcheck.inspection import coordinates
 from tensorcheck.measure import Engine
 from tensorcheck.measure.locate import first_above, locate_above
 from tensorcheck.policy import Policy, judge
@@ -80,6 +80,8 @@ def defect_events(run: Run, policy: Policy) -> Iterator[Event]:
     groups: dict[tuple[int, str, str], list[tuple[Series, Defect]]] = {}
     for series in run.series.values():
         for defect in defects_of(series, should_be_complete):
+            if series.has_judged_gaps and defect.kind in ("gaps", "empty"):
+                continue
             subject = "" if defect.kind == "absent" else series.key
             groups.setdefault((defect.positions[0], defect.kind, subject), []).append((series, defect))
     for (position, kind, _), group in sorted(groups.items()):

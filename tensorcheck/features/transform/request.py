@@ -31,7 +31,9 @@ class Request(SelectingFlags):
 
     def settings(self) -> Settings:
         return Settings(
-            policy=self.policy()._replace(allow_fill=bool(self.allow_fill), selection=self.selection()),
+            policy=self.policy()._replace(
+                allow_fill=bool(self.allow_fill), selection=self.selection(reads_dates=False)
+            ),
             everything=self.everything,
             check_each=self.check_each,
             numbered=self.command == "run",

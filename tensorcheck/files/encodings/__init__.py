@@ -13,10 +13,7 @@ def decode(files: Sequence[TensorFile], *, as_stored: bool) -> None:
     """Replaces each tensor of codes in the files of one model by a tensor of the same name that has its values."""
     for file in files:
         _mark_random_state(file)
-        if any(tensor.attributes is not None for tensor in file.tensors):
-            from tensorcheck.files.encodings import cf
-
-            cf.decode(file, as_stored=as_stored)
+        apply_conventions(file, as_stored=as_stored)
         for graph in (file.origin or ()) if file.format == "onnx" else ():
             from tensorcheck.files.encodings import onnx
 
@@ -31,6 +28,15 @@ def decode(files: Sequence[TensorFile], *, as_stored: bool) -> None:
                 f"{file.path}: these tensors are measured as stored, because they are {NOT_UNDERSTOOD}: "
                 f"{words.listing(opaque, most=3)}"
             )
+
+
+def apply_conventions(file: TensorFile, *, as_stored: bool) -> None:
+    """Applies the CF conventions to a file's variables, if it has any and they are not applied yet."""
+    if not file.has_conventions_applied and any(tensor.attributes is not None for tensor in file.tensors):
+        from tensorcheck.files.encodings import cf
+
+        cf.decode(file, as_stored=as_stored)
+        file.has_conventions_applied = True
 
 
 def _mark_random_state(file: TensorFile) -> None:

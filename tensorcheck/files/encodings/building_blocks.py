@@ -15,7 +15,8 @@ from tensorcheck.core.dtypes import DTYPES, E8M0, FLOAT32, Array, DType
 from tensorcheck.core.source import Source
 from tensorcheck.core.tensor import Encoded, Tensor
 from tensorcheck.files.encodings.model import NO_SCHEME, Scheme, values_of
-from tensorcheck.files.encodings.sources import Factors, Gathered, Mapped, Reshaped
+from tensorcheck.files.encodings.sources import Factors, Gathered
+from tensorcheck.files.formats.common.views import Mapped, Reshaped
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # AWQ's column for each 4-bit field of a word, from the lowest bits up.
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tensorcheck.core.clock import NOT_A_TIME, Clock
 from tensorcheck.core.dtypes import DTYPES, Array
 from tensorcheck.core.packing import Packing
 from tensorcheck.core.tensor import Encoded, Gaps, Tensor, TensorFile
-from tensorcheck.files.encodings.sources import Mapped
 from tensorcheck.files.formats.common import rules
+from tensorcheck.files.formats.common.views import Mapped
 
 _FLOAT_FILL = 9.969209968386869e36  # netCDF's default fill value for floats.
 _NETCDF_DEFAULT_FILL = {
@@ -39,20 +40,25 @@ _STATION_ROLES = ("timeseries_id", "trajectory_id", "profile_id")
 
 def _is_time(dimension: str, tensors: Mapping[str, Tensor]) -> bool:
     """Whether a dimension is named time, or has a coordinate with units such as "days since 2000-01-01"."""
-    attributes = (tensors[dimension].attributes if dimension in tensors else None) or {}
-    return posixpath.basename(dimension).lower() == "time" or " since " in str(attributes.get("units"))
+    coordinate = tensors.get(dimension) or tensors.get(dimension.replace("/", "."))
+    attributes = (coordinate and coordinate.attributes) or {}
+    names = posixpath.basename(dimension), attributes.get("standard_name")
+    holds_dates = bool(coordinate and coordinate.clock and coordinate.clock.epoch is not None)
+    is_marked = " since " in str(attributes.get("units")) or str(attributes.get("axis")) == "T"
+    return holds_dates or is_marked or "time" in (str(name).lower() for name in names)
 
 
 def decode(file: TensorFile, *, as_stored: bool) -> None:
     """Applies the conventions to each variable of a file, and reports attributes that readers cannot use."""
     by_name = {tensor.name: tensor for tensor in file.tensors}
-    has_stations = any(str((each.attributes or {}).get("cf_role")) in _STATION_ROLES for each in file.tensors)
+    has_stations = _has_stations(file)
+    bounded = {str(each.attributes.get("bounds")): each.attributes for each in file.tensors if each.attributes}
     for tensor in file.tensors:
         for name in _coordinates_named_by(tensor, by_name):
             by_name[name].role = "coordinate"
     for position, tensor in enumerate(file.tensors):
         attributes = tensor.attributes
-        if attributes is None or not tensor.dtype.in_numpy or tensor.dtype.kind in ("bool", "complex"):
+        if attributes is None or tensor.clock or not tensor.dtype.in_numpy or tensor.dtype.kind in ("bool", "complex"):
             continue
         _mark_time_axis(tensor, by_name, has_stations=has_stations)
         if not tensor.shape and (tensor.role == "coordinate" or attributes.keys() & _ATTRIBUTES_OF_CONTAINERS):
@@ -60,14 +66,20 @@ def decode(file: TensorFile, *, as_stored: bool) -> None:
             if tensor.gaps and np.isfinite(tensor.gaps.fill):
                 tensor.gaps = tensor.gaps._replace(are_values=True)
         _mark_fills(tensor, attributes, netcdf=file.is_netcdf)
+        _mark_dates(tensor, {**bounded.get(posixpath.basename(tensor.name), {}), **attributes})
         tensor.valid_range = _declared_range(tensor, attributes)
         factors = _scale_and_offset(attributes)
         _judge_attributes(file, tensor, attributes, factors)
         if not as_stored:
             file.tensors[position] = _decoded(tensor, attributes, factors)
         elif factors:
-            tensor.encoding = _describe_packing(factors)
+            tensor.encoding, tensor.clock = _describe_packing(factors), None
     _find_short_variables(file)
+
+
+def _has_stations(file: TensorFile) -> bool:
+    roles = (str((each.attributes or {}).get("cf_role")) for each in file.tensors)
+    return file.has_stations or any(role in _STATION_ROLES for role in roles)
 
 
 def _mark_time_axis(tensor: Tensor, by_name: Mapping[str, Tensor], *, has_stations: bool) -> None:
@@ -75,7 +87,8 @@ def _mark_time_axis(tensor: Tensor, by_name: Mapping[str, Tensor], *, has_statio
     dimensions = list(enumerate(tensor.dimensions[: len(tensor.shape)]))
     if certain := [axis for axis, name in dimensions if _is_time(name, by_name)]:
         tensor.time_axis = certain[0]
-        tensor.has_true_time_axis = not (has_stations or any(map(_STATIONS.search, tensor.dimensions)))
+        tensor.is_at_stations = has_stations or any(map(_STATIONS.search, tensor.dimensions))
+        tensor.has_true_time_axis = not tensor.is_at_stations
     else:
         tensor.time_axis = next((axis for axis, name in dimensions if _TIME_LIKE_NAME.search(name)), tensor.time_axis)
 
@@ -139,7 +152,19 @@ def _mark_fills(tensor: Tensor, attributes: Mapping[str, Any], *, netcdf: bool) 
     held = [
         value for value in declared if dtype.lowest <= value <= dtype.largest and (dtype.inexact or value == int(value))
     ]
+    held += [] if tensor.missing is None else tensor.missing.tolist()
     tensor.missing = np.array(list(dict.fromkeys(held)), dtype.storage) if held else None
+
+
+def _mark_dates(tensor: Tensor, attributes: Mapping[str, Any]) -> None:
+    """Gives a variable of times its clock. xarray writes NaT as the lowest int64, or as NaN among floats."""
+    units = str(attributes.get("units"))
+    if " since " not in units and not str(attributes.get("dtype")).startswith("timedelta64"):
+        return
+    tensor.clock = Clock.of_cf(units, str(attributes.get("calendar", "standard")))
+    if tensor.dtype.name == "int64" or (tensor.nan_is_fill and tensor.dimensions != (tensor.name,)):
+        marker = np.array([np.nan if tensor.dtype.inexact else NOT_A_TIME], tensor.dtype.storage)
+        tensor.missing = marker if tensor.missing is None else np.append(tensor.missing, marker)
 
 
 def _codes_type(tensor: Tensor, attributes: Mapping[str, Any]) -> np.dtype[Any]:

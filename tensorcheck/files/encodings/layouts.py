@@ -31,7 +31,8 @@ from tensorcheck.files.encodings.building_blocks import (
 )
 from tensorcheck.files.encodings.model import Model, typical_value, values_of
 from tensorcheck.files.encodings.quark import quark
-from tensorcheck.files.encodings.sources import Dequantized, Factors, Mapped, Reshaped, Transposed
+from tensorcheck.files.encodings.sources import Dequantized, Factors
+from tensorcheck.files.formats.common.views import Mapped, Reshaped, Transposed
 
 # The quantization methods in which `weight_scale` is known to multiply the codes.
 _METHODS_WITH_PLAIN_SCALES = (

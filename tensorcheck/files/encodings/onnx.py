@@ -22,8 +22,9 @@ from tensorcheck.files.encodings.building_blocks import (
     required,
 )
 from tensorcheck.files.encodings.model import NO_SCHEME, values_of
-from tensorcheck.files.encodings.sources import Affine, Dequantized, Mapped, Reshaped, Transposed
+from tensorcheck.files.encodings.sources import Affine, Dequantized
 from tensorcheck.files.formats.common.graphs import Node, UseFinder
+from tensorcheck.files.formats.common.views import Mapped, Reshaped, Transposed
 from tensorcheck.files.formats.onnx.codes import CODES, Factors, factors_among
 
 _SUFFIX = re.compile(r"(_quantized|(_DQ)?_Q[248](_?G\d+)?)$")  # What ONNX Runtime's quantizers add to a name.

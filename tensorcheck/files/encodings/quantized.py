@@ -18,8 +18,8 @@ from tensorcheck.files.encodings.building_blocks import (
 from tensorcheck.files.encodings.layouts import LAYOUTS, LINEAR_LAYER_LAYOUTS
 from tensorcheck.files.encodings.model import UNKNOWN_SCHEME, Model
 from tensorcheck.files.encodings.parts import CODES, find_lost_parts, module_name_ends, module_of
-from tensorcheck.files.encodings.sources import Transposed
 from tensorcheck.files.formats.common import rules
+from tensorcheck.files.formats.common.views import Transposed
 
 _SCALES_BESIDE_CODES = ("scale", "scales", "weight_scales", "codebooks", "SCB")
 _PART_NAME = re.compile(r"scale|zero|absmax|quant_|g_idx|codebook|_shape$|SCB$|weight_format|\.biases$")

@@ -17,7 +17,8 @@ from tensorcheck.files.encodings.building_blocks import (
     undo_awq_order,
 )
 from tensorcheck.files.encodings.model import Model
-from tensorcheck.files.encodings.sources import Dequantized, Mapped, Transposed
+from tensorcheck.files.encodings.sources import Dequantized
+from tensorcheck.files.formats.common.views import Mapped, Transposed
 
 # For each type of integer codes that is decoded: the type that stores them, and the value of each bit pattern.
 _INTEGERS = {

@@ -41,6 +41,7 @@ class Format(NamedTuple):
 
 
 _ALL_BUT_TENSORS = "the nesting, and every value that is not a tensor"
+_ALL_BUT_NUMBERS = "every column that does not hold numbers"
 _EXPORT_ADVICE = "Export the weights to safetensors"
 _EMPTY_ZIP = rb"PK\x05\x06"
 
@@ -148,13 +149,23 @@ _TABLE = (
         is_file=signatures.is_flax,
         lost_in_conversion="the nesting, and every value that is not an array",
     ),
+    Format(
+        "parquet", "tables", extensions=(".parquet",), signature=rb"PAR1[\0-\x1f]", lost_in_conversion=_ALL_BUT_NUMBERS
+    ),
+    Format(
+        "arrow",
+        "tables",
+        extensions=(".arrow", ".feather"),
+        signature=rb"ARROW1|\xff{4}.{4}\x10\0\0\0",
+        lost_in_conversion=_ALL_BUT_NUMBERS,
+    ),
+    Format("tiff", "tiff", is_file=signatures.is_tiff, lost_in_conversion="the tags, such as a map's coordinates"),
     # The formats below hold numbers, but have no reader.
     Format("HDF4", signature=rb"\x0e\x03\x13\x01", name_pattern=r"\.hdf4?$", advice="Convert it to HDF5 with h4toh5"),
-    Format("Parquet", signature=rb"PAR1[\0-\x1f]", name_pattern=r"\.parquet$"),
-    Format("Arrow", signature=rb"ARROW1|FEA1|\xff{4}.{4}\x10\0\0\0", name_pattern=r"\.(arrow|feather)$"),
+    Format("Feather 1", signature=rb"FEA1", advice="Save it again with pyarrow"),
     Format("ORC", name_pattern=r"\.orc$"),
     Format("Avro", signature=rb"Obj\x01"),
-    Format("FITS", signature=rb"SIMPLE  = ", name_pattern=r"\.fits$"),
+    Format("FITS", signature=rb"SIMPLE  = ", name_pattern=r"\.(fits|fts|fz)$"),
     Format("GRIB", signature=rb"GRIB...[\x01\x02]", name_pattern=r"\.gri?b2?$"),
     Format("NIfTI", signature=rb"(\x5c\x01\0\0|\0\0\x01\x5c).{340}n[+i]1\0|.{4}n[+i]2\0\r\n", name_pattern=r"\.nii$"),
     Format("R data", signature=rb"RD[XB][23]\n", name_pattern=r"\.(rds|rda|rdata)$"),

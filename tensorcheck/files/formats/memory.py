@@ -14,15 +14,17 @@ import numpy as np
 
 from tensorcheck.arrays.frameworks import containers
 from tensorcheck.arrays.frameworks.arrays import as_array, comes_from, is_masked, is_torch
+from tensorcheck.arrays.frameworks.columns import as_arrow
 from tensorcheck.arrays.frameworks.containers import Leaf
 from tensorcheck.arrays.frameworks.sparse import as_sparse, is_sparse
 from tensorcheck.core import words
 from tensorcheck.core.boxes import Box
-from tensorcheck.core.dtypes import Array, DType, from_numpy
+from tensorcheck.core.dtypes import FLOAT64, Array, DType, from_numpy
 from tensorcheck.core.errors import UsageError, cause_of
 from tensorcheck.core.findings import Fate
 from tensorcheck.core.source import Fetcher
-from tensorcheck.core.tensor import Labels, ReadOptions, Tensor, TensorFile
+from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.files.formats import held
 from tensorcheck.files.formats.common import contents, records, rules
 from tensorcheck.files.formats.common.chunked import COrderSource, unwritten_values
 from tensorcheck.files.formats.common.in_memory import InMemory, with_missing
@@ -32,6 +34,7 @@ from tensorcheck.files.formats.signatures import HEAD_BYTES
 from tensorcheck.files.storage import Bytes, Region
 
 PATH = "<memory>"
+_OPTIONS = ReadOptions(reads_dates=True)
 
 
 class _OnDevice(COrderSource):
@@ -115,9 +118,17 @@ def read_leaves(
         for tensor in file.tensors[count_before:]:
             if leaf.role and tensor.role == "data":
                 tensor.role = leaf.role
-    labels = {leaf.name or "array": _labels_of(leaf.value) for leaf in leaves if is_labelled(leaf.value)}
-    file.labels = labels.copy
+    _take_metadata(file, [leaf for leaf in leaves if held.is_held(leaf.value)])
     return file
+
+
+def _take_metadata(file: TensorFile, leaves: Sequence[Leaf]) -> None:
+    """From the variables of open datasets."""
+    labelled = {leaf.name or "array": leaf.value for leaf in leaves}
+    file.labels = lambda: {name: held.labels_of(value) for name, value in labelled.items()}
+    owners = {id(leaf.owner): leaf.owner for leaf in leaves}
+    file.has_stations = any("featureType" in held.attributes_of(owner) for owner in owners.values())
+    file.is_netcdf = any(map(held.is_netcdf, labelled.values()))
 
 
 def is_labelled(value: Any) -> bool:
@@ -125,13 +136,8 @@ def is_labelled(value: Any) -> bool:
     return comes_from(value, "xarray") and hasattr(value, "coords")
 
 
-def _labels_of(array: Any) -> Labels:
-    units, calendar = (str(array.attrs[key]) if key in array.attrs else None for key in ("units", "calendar"))
-    return Labels(units, tuple(map(str, array.dims)), calendar=calendar)
-
-
 def _coordinates_of(leaves: Sequence[Leaf]) -> Iterable[Leaf]:
-    """Returns the numeric coordinates of xarray's variables.
+    """Returns the coordinates of xarray's variables.
 
     As in a file, each is named as a sibling of its variable.
     """
@@ -140,7 +146,7 @@ def _coordinates_of(leaves: Sequence[Leaf]) -> Iterable[Leaf]:
         for leaf in leaves
         if is_labelled(leaf.value)
         for key, coordinate in leaf.value.coords.items()
-        if coordinate.dtype.kind in "biufc"
+        if coordinate.dtype.kind in "biufcMm" or _holds_cftime_dates(coordinate)
     }
     taken = {leaf.path for leaf in leaves}
     return (Leaf(path, value, True, "coordinate") for path, value in found.items() if path not in taken)
@@ -159,10 +165,54 @@ def _add(file: TensorFile, name: str, leaf: Leaf, ties: Ties) -> None:
         dtype = tensor_of(name, value.new_empty(0).cpu()).dtype
         tie = ties.at(leaf, (value.device, value.data_ptr(), value.shape, value.stride(), value.dtype))
         file.tensors.append(Tensor(name, dtype, _OnDevice(value, dtype), role_of(name, tuple(value.shape), dtype), tie))
+    elif (column := as_arrow(value)) is not None:
+        from tensorcheck.files.formats.tables import columns, parts
+
+        columns.add_columns(file, parts.InMemory(name, column), _OPTIONS)
+    elif _holds_cftime_dates(value):
+        file.tensors.append(_cftime_tensor(name, value))
+    elif held.is_held(value):
+        _add_held(file, name, leaf, ties)
     else:
         _add_array(file, name, leaf, ties)
-        if comes_from(value, "h5py") and hasattr(value, "chunks"):
-            _report_unwritten_chunks(file, name, value)
+
+
+def _holds_cftime_dates(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray) or is_labelled(value)
+    return is_array and value.dtype == object and value.size > 0 and comes_from(np.asarray(value).flat[0], "cftime")
+
+
+def _cftime_tensor(name: str, value: Any) -> Tensor:
+    import cftime
+
+    from tensorcheck.core.clock import Clock
+
+    dates, units = np.asarray(value), "microseconds since 1970-01-01"
+    tensor = tensor_of(name, np.asarray(cftime.date2num(dates, units), np.int64))
+    tensor.clock, tensor.role = Clock.of_cf(units, dates.flat[0].calendar), "date"
+    return tensor
+
+
+def _add_held(file: TensorFile, name: str, leaf: Leaf, ties: Ties) -> None:
+    value = leaf.value
+    if comes_from(value, "h5py"):
+        from tensorcheck.files.formats.hdf5 import conventions
+
+        attributes = conventions.attributes_of(value.id)
+        if conventions.is_placeholder(attributes, value.id) or conventions.non_numeric_content(name, attributes):
+            file.skip(name)
+            return
+        _report_unwritten_chunks(file, name, value)
+    for full_name, field, dtype in records.numeric_leaves(file, name, value.dtype, _OPTIONS):
+        if held.has_masked_chunks(value) and not (dtype.inexact and dtype.bits >= 32):
+            dtype = FLOAT64
+        whole = held.Held(value, None if field.path else dtype)
+        source = records.Field(whole, field, dtype)
+        tensor = Tensor(full_name, dtype, source, role_of(full_name, source.shape, dtype), missing=whole.marker)
+        file.tensors.append(records.with_dates(tensor, field.raw))
+        if not field.path:
+            tensor.tie = ties.at(leaf, id(value))
+            held.apply_conventions(tensor, value, "/".join(map(str, leaf.path[:-1])))
 
 
 def _report_unwritten_chunks(file: TensorFile, name: str, dataset: Any) -> None:
@@ -199,12 +249,12 @@ def _add_array(file: TensorFile, name: str, leaf: Leaf, ties: Ties) -> None:
     if array.dtype.names and array.dtype.hasobject:
         file.not_read(name, "the objects in its records are not looked into")
     whole = InMemory(array)
-    for full_name, field, dtype in records.numeric_leaves(file, name, array.dtype, ReadOptions()):
-        source = records.Field(whole, field, dtype) if field.path else InMemory(array, dtype)
+    for full_name, field, dtype in records.numeric_leaves(file, name, array.dtype, _OPTIONS):
+        source = records.Field(whole, field, dtype) if field.path or field.raw.kind in "Mm" else InMemory(array, dtype)
         tensor = Tensor(full_name, dtype, source, role_of(full_name, source.shape, dtype), ties.of(leaf, array))
-        if is_labelled(leaf.value):
-            tensor.dimensions = tuple(".".join(map(str, (*leaf.path[:-1], axis))) for axis in leaf.value.dims)
-        if mask is not None and (own_mask := records.field_of(mask, field.path)).any():
+        if records.with_dates(tensor, field.raw).clock:
+            tensor.tie = None
+        elif mask is not None and (own_mask := records.field_of(mask, field.path)).any():
             tensor = with_missing(tensor, records.field_of(array, field.path), own_mask)
         file.tensors.append(tensor)
 
@@ -213,6 +263,8 @@ def _values_and_mask(value: Any) -> tuple[Array, Array | None]:
     """Returns any array-like as a NumPy array, and a mask that is True at its missing values, if it has one."""
     if comes_from(value, "dask") and hasattr(value, "compute"):  # np.asarray would drop the masks of its chunks.
         value = value.compute()
+    if getattr(getattr(value, "dtype", None), "tz", None):  # Dates with a time zone, whose `values` are in UTC.
+        return as_array(value.values), None
     if hasattr(getattr(value, "dtype", None), "numpy_dtype") and hasattr(value, "isna"):  # A pandas column with NA.
         raw = np.dtype(value.dtype.numpy_dtype)
         if raw.kind in "biufc":

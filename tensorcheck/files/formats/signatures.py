@@ -21,7 +21,7 @@ _MEDIA = (
     rb"|....ftyp|\0\0\0\x0c(jP  |JXL )|\x1aE\xdf\xa3|OggS|fLaC|ID3|wOF[F2]|OTTO"
 )
 _NON_NUMERIC_NAMES = (
-    r"\.(png|jpe?g|gif|webp|bmp|tiff?|svg|ico|pdf|mp[34]|wav|flac|ogg|webm|avi|mov|ttf|otf)$"
+    r"\.(png|jpe?g|gif|webp|bmp|svg|ico|pdf|mp[34]|wav|flac|ogg|webm|avi|mov|ttf|otf)$"
     r"|\.(txt|md|rst|jsonl?|ya?ml|toml|xml|rels|html?|csv|tsv|log|py|ipynb|spm|vocab)$|/$"
     r"|(tokenizer|spiece|sentencepiece\S*)\.model$|(fingerprint|keras_metadata|\.xplane)\.pb$|tfevents"
     r"|\.(log\.\d+|out|err|lock|wandb|prof|tiktoken)$|(^|/)wandb/latest-run$"
@@ -125,6 +125,12 @@ def is_matlab(sample: FileHead) -> bool:
     head = sample.head
     is_version_5 = head[124:128] in _MATLAB_5 and 0 not in head[:4]
     return is_version_5 or (sample.name.endswith(".mat") and head[:4] in _MATLAB_4_TYPES and any(head[16:20]))
+
+
+def is_tiff(sample: FileHead) -> bool:
+    """Whether the file is a TIFF or a BigTIFF. A camera's raw pictures begin in the same way."""
+    is_raw = sample.name.endswith((".dng", ".cr2", ".nef", ".arw", ".pef", ".srw"))
+    return bool(re.match(rb"II[*+]\0|MM\0[*+]", sample.head)) and not is_raw
 
 
 def is_orbax(names: Collection[str]) -> bool:

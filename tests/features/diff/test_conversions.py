@@ -39,6 +39,10 @@ def export(kind="", change=lambda w: w):
     return {renamed(name): change(w) if kind in name else w for name, w in MODEL.items()}
 
 
+def with_rotary(then=lambda w: w):
+    return {name: then(rotary(w)) if "/q/" in name or "/k/" in name else w for name, w in export().items()}
+
+
 def fused(axis=0):
     model = export()
     for i in LAYERS:
@@ -60,8 +64,8 @@ EXPORTS = {
     "heads": (export("q.weight", lambda w: w.T.reshape(48, 4, 16)), ["reshaped", "transposed"]),
     "flat": (export("k.weight", np.ravel), ["reshaped"]),
     "other rows": (export("k.weight", lambda w: w.reshape(16, 96)), ["reshaped"]),
-    "rotary": (export(".q.", rotary), ["rotary"]),
-    "rotary, transposed": (export("q.weight", lambda w: rotary(w).T), ["rotary", "transposed"]),
+    "rotary": (with_rotary(), ["rotary"]),
+    "rotary, transposed": (with_rotary(np.transpose), ["rotary", "transposed"]),
     "padded": (export("embed", lambda w: np.pad(w, [(0, 28), (0, 0)])), ["padded"]),
     "plus one": (export("ln_", lambda w: w + 1), ["offset"]),
     "kernel": (export("conv", lambda w: w.transpose(2, 3, 1, 0)), ["transposed"]),
@@ -144,7 +148,7 @@ WRONG_EXPORTS = {
         name.replace("h_2", "h_3").replace("h_1", "h_2").replace("h_0", "h_1"): w for name, w in export().items()
     },
     "two norms of a layer swapped": swapped(export(), "h_1/pre/weight", "h_1/post/weight"),
-    "one layer not interleaved": export("q.weight", rotary) | {"h_0/q/weight": MODEL["layers.0.q.weight"]},
+    "one layer not interleaved": with_rotary() | {"h_0/q/weight": MODEL["layers.0.q.weight"]},
     "one layer not transposed": export("k.weight", np.transpose) | {"h_2/k/weight": MODEL["layers.2.k.weight"]},
     "one layer fused in another order": fused() | {"h_1/qkv/weight": np.roll(fused()["h_1/qkv/weight"], 32, 0)},
     "a part zeroed": fused() | {"h_1/qkv/weight": with_lines(fused()["h_1/qkv/weight"], slice(96, None), 0)},
@@ -153,6 +157,14 @@ WRONG_EXPORTS = {
     "cut short": export("embed", lambda w: w[:-1]),
     "a layer too many": export() | {"h_3/o/weight": MODEL["layers.2.o.weight"]},
     "a tied copy zeroed": export() | {"head": np.zeros((48, 100), "f4")},
+    "keys in the heads of the queries": with_rotary()
+    | {f"h_{i}/k/weight": rotary(MODEL[f"layers.{i}.k.weight"], 8) for i in LAYERS},
+    "biases not interleaved": with_rotary() | {f"h_{i}/q/bias": MODEL[f"layers.{i}.q.bias"] for i in LAYERS},
+    "biases plus one": export("bias", lambda w: w + 1),
+    "reshaped for a transpose": export("k.weight", lambda w: w.reshape(48, 32)),
+    "one serial name not transposed": {
+        f"m_{i}": w if name == OUT else w.T for i, (name, w) in enumerate(MODEL.items())
+    },
     "a name on both sides": swapped(MODEL, K, V),
 }
 
@@ -251,3 +263,16 @@ def test_settings(cli, change, code, rules):
 
 def test_indices_that_are_off_by_one():
     assert by_values({"a": np.arange(1, 65)}, {"b": np.arange(64)})["status"] == "failed"
+
+
+def test_layouts_that_the_names_put_in_doubt():
+    only_queries = with_rotary() | {f"h_{i}/k/weight": MODEL[f"layers.{i}.k.weight"] for i in LAYERS}
+    for model in only_queries, export("ln_1", lambda w: w + 1):
+        assert [each["rule"] for each in by_values(model)["findings"]] == ["odd-layout"]
+
+
+def test_a_sequential_counts_its_activations():
+    layers = [weights(4, 4), weights(4, 4), weights(3, 4)]
+    model = {f"{2 * i}.weight": w for i, w in enumerate(layers)}
+    for order, status in ((0, 1, 2), "ok"), ((1, 0, 2), "failed"):
+        assert by_values({f"Dense_{i}/kernel": layers[at].T for i, at in enumerate(order)}, model)["status"] == status

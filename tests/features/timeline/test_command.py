@@ -206,7 +206,7 @@ def test_a_mask_is_quiet_until_it_spreads(cli, fill):
     values[4:, 1] = fill
     ocean("spreading.h5", values, fill=fill)
     found = [states(cli("timeline", name, "--axis", "time", "--allow-fill")) for name in ("masked.h5", "spreading.h5")]
-    assert found == ["cccccc", "ccccww"]
+    assert found == ["cccccc", "ccccff" if fill == fill else "ccccnn"]
 
 
 def trainer_run(losses, every, **further):

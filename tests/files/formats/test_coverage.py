@@ -96,7 +96,7 @@ def test_a_file_is_recognised_whatever_its_name(cli, folder, kind, name):
     ("name", "content"),
     [
         ("model", b"\x1c\0\0\0TFL3" + bytes(64)),
-        ("table", b"PAR1" + bytes(64)),
+        ("table", b"Obj\x01" + bytes(64)),
         ("model.engine", b"anything"),
         ("best.model", b""),
         ("params.pkl", b""),

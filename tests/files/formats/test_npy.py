@@ -40,9 +40,9 @@ def test_each_numeric_field_of_a_record_is_a_tensor(cli):
     values["at"]["v"][69_999, 1] = np.nan
     np.save("a.npy", values)
     outcome = cli("scan", "a.npy")
-    assert list(outcome.tensors) == ["a.id", "a.at.v"]
+    assert list(outcome.tensors) == ["a.id", "a.at.v", "a.at.when"]
     assert outcome.tensors["a.at.v"]["first_nonfinite"] == [69_999, 1]
-    assert [item["reason"] for item in outcome.report["files"][0]["skipped"]] == ["text", "time spans"]
+    assert [item["reason"] for item in outcome.report["files"][0]["skipped"]] == ["text"]
 
 
 def test_appended_arrays_all_count(cli):

@@ -13,7 +13,7 @@ from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import FLOAT32, FLOAT64, Array, DType
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import Tensor
-from tensorcheck.files.encodings.sources import Mapped, Reshaped, Transposed
+from tensorcheck.files.formats.common.views import Mapped, Reshaped, Transposed
 
 # By the names in the report, what a tensor is in each.
 LAYOUTS = {

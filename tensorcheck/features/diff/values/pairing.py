@@ -16,7 +16,7 @@ from tensorcheck.features.diff.families import Families, family_of, numbers_in
 from tensorcheck.features.diff.values.layouts import Cut, Layout, Lines, squeezed
 from tensorcheck.features.diff.values.search import NEAR, Index, Part, distance_in, is_sure
 from tensorcheck.features.diff.values.sketch import MAX_LINES, Sketch, Sketches, real_values
-from tensorcheck.files.encodings.sources import Reshaped
+from tensorcheck.files.formats.common.views import Reshaped
 from tensorcheck.files.formats.discover import natural_key
 from tensorcheck.measure import read_block
 
@@ -34,7 +34,6 @@ class _Side:
         self.free = sorted(free, key=lambda name: (self.tensors[name].size, natural_key(name)))
         self.families = Families(selected)
         self.sketches = {name: sketches[each] for name, each in self.tensors.items()}
-        # A graph stores equal tensors once, however many layers have them.
         self.is_graph = any(each.file.format == "onnx" for each in selected.values())
 
     def index(self, names: Sequence[str]) -> Index:
@@ -50,6 +49,7 @@ def plans_for(in_a: Mapping[str, Selected], in_b: Mapping[str, Selected], sketch
     pairing.match_tensors_of_b()
     pairing.match_by_flat_values()
     pairing.impose_families()
+    pairing.match_equal_tensors_of_a_graph()
     pairing.guess_the_rest()
     return {name: pairing.plans[name] for name in in_a if name in pairing.plans}
 
@@ -111,7 +111,7 @@ class _Pairing:
             earlier, part = self.plans.get(name, ()), Part(of_b, layout.flipped().simplest(), gap)
             if not earlier or gap < max(each.distance for each in earlier) / 2:
                 self.plans[name] = [part]
-            elif self.a.is_graph or (len(parts) == 1 and self._may_be_tied(name, of_b)):
+            elif len(parts) == 1 and self._may_be_tied(name, of_b):
                 self.plans[name] = [*earlier, part]
             index.mark_used(name)
 
@@ -226,8 +226,17 @@ class _Pairing:
 
     def _counterpart_in_layer(self, name: str, example: str, count: int) -> str | None:
         if count > 1:
-            return self.b.families.in_layer(example, self.a.families.layers[name])
+            return self.b.families.in_layer(example, self.b.families.layer_for(example, name, self.a.families))
         return self.b.families.renumbered(example, name, self.a.families)
+
+    def match_equal_tensors_of_a_graph(self) -> None:
+        """A graph stores equal tensors once, such as the norms of a new model."""
+        if self.a.is_graph:
+            for name, part in _equal_tensors(self._unused_in_b(), self.b, self.a):
+                own = Part(name, part.layout.flipped().simplest(), part.distance)
+                self.plans[part.name] = [*self.plans.get(part.name, ()), own]
+        if self.b.is_graph:
+            self.plans |= {name: [part] for name, part in _equal_tensors(self._unmatched_in_a(), self.a, self.b)}
 
     def guess_the_rest(self) -> None:
         """A tensor that matches nothing is compared with one of its size that is left, to find out what went wrong."""
@@ -260,14 +269,17 @@ class _Pairing:
         return [name for name, layer in self.b.families.layers.items() if layer is None]
 
     def _second_copies(self) -> Iterator[str]:
-        """Of several tensors that have matched the same one of B, all but the one whose name is most like it."""
+        """Of several tensors that match the same one of B, all but the nearest, or the one most like it in name."""
         copies = defaultdict(list)
         for name, plan in self.plans.items():
             if len(plan) == 1 and not (plan[0].layout.cuts and plan[0].layout.cuts[1].is_part):
                 copies[plan[0].name].append(name)
         for other, names in copies.items():
             if len(names) > 1:
-                yield from sorted(names, key=lambda name: -SequenceMatcher(None, name, other).ratio())[1:]
+                likeness = {name: SequenceMatcher(None, name, other).ratio() for name in names}
+                nearest = min(self.plans[name][0].distance for name in names)
+                is_far = {name: self.plans[name][0].distance > 2 * nearest for name in names}
+                yield from sorted(names, key=lambda name: (is_far[name], -likeness[name]))[1:]
 
     def _likeness(self, name: str, part: Part, is_usually_transposed: bool) -> tuple[float, float, bool]:
         """A scaled tensor still points the same way."""
@@ -275,6 +287,14 @@ class _Pairing:
         gap = distance_in(part.layout, own, theirs)
         is_usual = self._is_transposed(part.layout) == is_usually_transposed
         return -min(gap, 1.0), SequenceMatcher(None, name, part.name).ratio(), is_usual
+
+
+def _equal_tensors(names: Sequence[str], own: _Side, other: _Side) -> Iterator[tuple[str, Part]]:
+    index = other.index([name for name, each in other.tensors.items() if names and each.role != "encoding"])
+    for name in names:
+        parts = index.parts_of(own.sketches[name])
+        if len(parts) == 1 and is_sure(parts[0].distance, own.sketches[name]) and not parts[0].layout.offset:
+            yield name, parts[0]
 
 
 def _unexplained(name: str) -> Part:

@@ -44,7 +44,8 @@ def _ways_to_see(shape: Shape) -> dict[Lines, int]:
         return {Lines((size, 1), 0): len(shape)} if size <= MAX_LINES else {}
     rows = {math.prod(shape[:split]): split for split in range(1, len(shape))}
     ways = {Lines((count, size // count), axis): split for count, split in rows.items() for axis in (0, 1)}
-    return {lines: split for lines, split in ways.items() if MIN_LINES <= lines.length <= MAX_LINES and lines.width > 1}
+    ways = {lines: split for lines, split in ways.items() if 1 < lines.length <= MAX_LINES and lines.width > 1}
+    return {lines: split for lines, split in ways.items() if lines.length >= MIN_LINES} or ways
 
 
 def real_values(block: Array, dtype: DType) -> Array:

@@ -60,6 +60,7 @@ _NAMES_OF_PICKLES = r"\.(pkl|pickle|distcp)$"
 # A text file with such a name is a vocabulary or a list of settings. Any other should have been a checkpoint.
 _NAMES_OF_CHECKPOINTS = (
     r"\.(model|weights|params|sav|dill|nemo|tar|tgz|gz|zip|xz|bz2|zst|lz4|7z|rar)$"
+    r"|\.tiff?$"  # It may hold measurements.
     r"|\.(pth?|ckpt|safetensors|np[yz]|h5|nc)[-.]\d+$|(^|/)(checkpoint|ckpt)[^./]+$"
 )
 

@@ -28,6 +28,15 @@ class InMemory(Source):
         return to_native(values).view(self.dtype.storage) if self.dtype else values
 
 
+def rare_value(dtype: DType) -> Array:
+    """A marker for missing values, where the others are not known beforehand. For types of 32 bits or more.
+
+    It is near the type's limit but not at it, since masks use the limit itself.
+    """
+    limit = dtype.lowest or dtype.largest
+    return np.array([limit * 0.987654321 if dtype.inexact else limit - limit // 81], dtype.storage)
+
+
 def with_missing(tensor: Tensor, values: Array, mask: Array) -> Tensor:
     """Returns the tensor with its masked values replaced by a fill value that occurs nowhere else in it."""
     dtype, present = tensor.dtype, values[~mask]

@@ -54,6 +54,8 @@ def number_type(raw: np.dtype[Any], options: ReadOptions) -> DType | None:
     """
     if raw.names:
         return _complex_dtype(raw)
+    if raw.kind in "Mm":
+        return DTYPES["int64"] if options.reads_dates else None
     if raw is E5M2_BYTES:
         return DTYPES["float8_e5m2"]
     if (known := from_numpy(raw)) or raw.kind != "V":
@@ -79,6 +81,15 @@ def numeric_leaves(
                 yield full_name, leaf, dtype
             else:
                 file.skip(full_name, describe_non_numeric(leaf.raw))
+
+
+def with_dates(tensor: Tensor, raw: np.dtype[Any]) -> Tensor:
+    """The tensor, marked as dates or time spans if that is what the type `raw` holds."""
+    if raw.kind in "Mm":
+        from tensorcheck.core.clock import NOT_A_TIME, Clock
+
+        tensor.clock, tensor.role, tensor.missing = Clock.of_numpy(raw), "date", np.array([NOT_A_TIME])
+    return tensor
 
 
 def describe_non_numeric(raw: np.dtype[Any]) -> str:
@@ -130,6 +141,10 @@ class Field(Source):
         if values.dtype.names:  # A real and an imaginary part.
             parts = np.stack([to_native(values[name]) for name in values.dtype.names], axis=-1)
             return np.ascontiguousarray(parts).view(self.dtype.storage)[..., 0]
+        if values.dtype.kind in "Mm":
+            from tensorcheck.core.clock import linear_type
+
+            values = values.astype(linear_type(values.dtype))
         return to_native(values).view(self.dtype.storage)
 
 
@@ -162,6 +177,6 @@ def tensors_of(
     for full_name, leaf, dtype in numeric_leaves(file, name, header.raw, options):
         if not leaf.path and leaf.raw.kind == "V":
             whole.raw = dtype.storage
-        source = Field(whole, leaf, dtype) if leaf.path else whole
-        tensors.append(Tensor(full_name, dtype, source, role_of(full_name, source.shape, dtype)))
+        source = Field(whole, leaf, dtype) if leaf.path or leaf.raw.kind in "Mm" else whole
+        tensors.append(with_dates(Tensor(full_name, dtype, source, role_of(full_name, source.shape, dtype)), leaf.raw))
     return tensors

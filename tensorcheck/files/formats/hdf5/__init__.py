@@ -70,7 +70,9 @@ class _Reader:
     def __init__(self, file: TensorFile, region: Region, options: ReadOptions) -> None:
         self.file, self.options, self.walk = file, options, Walk(file, region, options)
         root = handles.open_file(region)
-        file.is_netcdf = self.root_is_netcdf = conventions.is_netcdf(conventions.attributes_of(root["/"].id))
+        attributes = conventions.attributes_of(root["/"].id)
+        file.is_netcdf = self.root_is_netcdf = conventions.is_netcdf(attributes)
+        file.has_stations = "featureType" in attributes
         self.matlab_names = matlab.names_by_address(root) if region.read(0, 6) == b"MATLAB" else {}
         self.names: dict[Identity, str] = {}  # Each dataset's first name.
         self.places: dict[str, Place] = {}
@@ -93,6 +95,8 @@ class _Reader:
             self.file.skip(found.name)
         elif reason := conventions.non_numeric_content(found.name, attributes) if has_space else "no dataspace":
             self.file.skip(found.name, reason)
+        elif conventions.type_of_dates(attributes) and not self.options.reads_dates:
+            self.file.skip(found.name, "dates")
         else:
             self.file.is_netcdf |= conventions.is_netcdf(attributes)
             self._add_tensors(found, dataset, creation, attributes)
@@ -109,7 +113,7 @@ class _Reader:
             source: Source = whole
             if row_leaf:
                 source = Ragged(whole, leaf, row_leaf, dtype)
-            elif raw.names or raw.subdtype:
+            elif raw.names or raw.subdtype or raw.kind in "Mm":
                 source = records.Field(whole, leaf, dtype)
             tensor = Tensor(name, dtype, source, tie=(found.identity, leaf.path, row_leaf and row_leaf.path))
             tensor.origin, tensor.aliases = Origin(found.place, leaf, is_indirect, lacks_h5py_type), found.aliases
@@ -122,7 +126,7 @@ class _Reader:
                 tensor.gaps = Gaps(count, source.read(box_at(first, (1,) * len(first)), Fetcher()).reshape(()), first)
             elif raw.kind == "f" and not (self.file.is_netcdf or attributes.keys() & conventions.FILLS):
                 tensor.initial_fill = _initial_fill(creation, raw)
-            self.file.tensors.append(tensor)
+            self.file.tensors.append(records.with_dates(tensor, conventions.type_of_dates(attributes) or leaf.raw))
 
     def _apply_conventions(
         self, tensor: Tensor, found: FoundDataset, attributes: Attributes, *, is_field: bool
@@ -143,6 +147,8 @@ class _Reader:
             max_shape = () if is_virtual else dataset.get_space().get_simple_extent_dims(True)
             if h5py.h5s.UNLIMITED in max_shape:
                 tensor.time_axis = max_shape.index(h5py.h5s.UNLIMITED)
+        else:
+            tensor.dimensions = conventions.axis_labels(attributes)
 
     def _numeric_leaves(
         self, name: str, raw: np.dtype[Any], non_numpy_dtype: DType | None

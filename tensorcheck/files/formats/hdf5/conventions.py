@@ -1,5 +1,6 @@
 """The attributes and names to which netCDF, MATLAB, pandas, PyTables and AnnData give a meaning."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +18,7 @@ _MEANINGFUL = {
     *("climatology", "grid_mapping", "grid_mapping_name", "cf_role", "geometry_type", "crs_wkt", "spatial_ref"),
     *("units", "calendar", "DIMENSION_LIST", "DIMENSION_LABELS"),
     *("CLASS", "NAME", "_NCProperties", "_Netcdf4Dimid", "_Netcdf4Coordinates", "coordinates", "bounds"),
-    *("platform", "instrument"),
+    *("platform", "instrument", "featureType", "axis", "standard_name"),
     *("MATLAB_class", "MATLAB_empty", "MATLAB_sparse", "MATLAB_object_decode"),
     *("dtype", "encoding-type", "pandas_type", "PSEUDOATOM", "value_type", "shape"),
 }
@@ -58,14 +59,23 @@ def is_placeholder(attributes: Attributes, dataset: Any) -> bool:
 
 
 def non_numeric_content(name: str, attributes: Attributes) -> str | None:
-    """Returns what a dataset of integers really holds, such as text or dates, or None if it holds numbers."""
+    """Returns what a dataset of integers really holds, such as text, or None if it holds numbers."""
     if "/_i_" in f"/{name}" and "CLASS" in attributes:
         return "PyTables' search index"
     if text(attributes, "MATLAB_class") == "char":
         return "text"
-    if "PSEUDOATOM" in attributes or "MATLAB_object_decode" in attributes:
-        return "objects"
-    return "dates" if text(attributes, "value_type").startswith(("datetime", "timedelta")) else None
+    return "objects" if "PSEUDOATOM" in attributes or "MATLAB_object_decode" in attributes else None
+
+
+def type_of_dates(attributes: Attributes) -> np.dtype[Any] | None:
+    """Returns what the integers of a dataset from pandas stand for, if they are dates or time spans."""
+    found = re.match(r"(datetime64|timedelta64)(?:\[([mun]?s))?", text(attributes, "value_type"))
+    return np.dtype(f"{found[1]}[{found[2] or 'ns'}]") if found else None
+
+
+def axis_labels(attributes: Attributes) -> tuple[str, ...]:
+    labels = attributes.get("DIMENSION_LABELS")
+    return () if labels is None else tuple(str(_decoded(each)) for each in np.ravel(labels).tolist())
 
 
 def declared_role(name: str, attributes: Attributes, group: Attributes) -> Role | None:
@@ -103,7 +113,6 @@ def labels_of(identifier: Any, dimensions: tuple[str, ...]) -> Labels:
     `dimensions` has the names of its dimension scales. Without any, the labels of its axes are used.
     """
     attributes = attributes_of(identifier, everything=True)
-    axis_labels = tuple(str(_decoded(each)) for each in np.ravel(attributes.get("DIMENSION_LABELS", ())).tolist())
     numbers = {
         name: np.ravel(value)
         for name, value in attributes.items()
@@ -114,4 +123,6 @@ def labels_of(identifier: Any, dimensions: tuple[str, ...]) -> Labels:
         for name, value in attributes.items()
         if isinstance(value, str) and name not in ("CLASS", "NAME", "_NCProperties")
     }
-    return Labels(texts.get("units") or None, dimensions or axis_labels, numbers, texts.get("calendar") or None, texts)
+    return Labels(
+        texts.get("units") or None, dimensions or axis_labels(attributes), numbers, texts.get("calendar") or None, texts
+    )

@@ -60,14 +60,14 @@ def add_array(file: TensorFile, name: str, whole: Chunks, array: Any, keys: Keys
         dtype = declared if declared and declared.storage == dtype.storage else dtype
         source = records.Field(whole, leaf, dtype)
         tensor = Tensor(full_name, dtype, source, role_of(full_name, source.shape, dtype))
-        _apply_conventions(tensor, name, array, is_field=bool(leaf.path))
+        apply_conventions(tensor, name, array, is_field=bool(leaf.path))
         record = np.zeros((), array.dtype) if array.fill_value is None else np.asarray(array.fill_value, array.dtype)
         fill = to_native(records.field_of(record, leaf.path).reshape(-1)[:1].reshape(())).view(dtype.storage)
         tensor.nan_is_fill = bool(np.isnan(decode(fill, dtype)))
         if whole.written is not None:
             count, first = unwritten_values(whole.written, whole.shape, leaf.shape)
             tensor.gaps = Gaps(count, fill, first, are_values=absent_are_values, may_be_values=True)
-        file.tensors.append(tensor)
+        file.tensors.append(records.with_dates(tensor, leaf.raw))
     if absent_are_values and all(whole.shape) and (whole.written is not None or array.shards):
         total = math.prod(boxes.cells_per_axis(whole.shape, array.chunks))
         stored = sum(_chunks_in_shard(whole, array, key) for key in keys) if array.shards else len(whole.written or ())
@@ -122,7 +122,7 @@ def _dimensions_of(node: Any) -> Any:
     return node.attrs.get("_ARRAY_DIMENSIONS") or getattr(node.metadata, "dimension_names", None)
 
 
-def _apply_conventions(tensor: Tensor, name: str, array: Any, *, is_field: bool) -> None:
+def apply_conventions(tensor: Tensor, name: str, array: Any, *, is_field: bool) -> None:
     """Gives a tensor of the array `name` the role, dimensions and attributes that xarray would see."""
     group, _, last = name.rpartition("/")
     dimensions = _dimensions_of(array)

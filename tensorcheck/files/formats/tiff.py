@@ -1,0 +1,143 @@
+"""TIFF and GeoTIFF, through tifffile. Each series of images is a tensor."""
+
+import logging
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from tensorcheck.core import boxes, extras, limits
+from tensorcheck.core.boxes import Box
+from tensorcheck.core.dtypes import Array, from_numpy
+from tensorcheck.core.errors import ReadError, UnknownFormat
+from tensorcheck.core.source import Fetcher, Source
+from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
+from tensorcheck.files.formats.common import check_fits, checked_shape, isolate_failure
+from tensorcheck.files.formats.common.chunked import COrderSource
+from tensorcheck.files.formats.common.strided import Strided
+from tensorcheck.files.formats.common.views import Reshaped
+from tensorcheck.files.storage import Region
+from tensorcheck.files.storage.opened import kept_open
+
+_GDAL_NODATA = 42113
+
+
+class _Complaints(logging.Handler):
+    """tifffile only logs a broken chain of pages, and goes on with those that it has found."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.errors, self._thread = list[str](), threading.get_ident()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_error = record.levelno >= logging.ERROR or "offset" in record.getMessage()
+        if is_error and record.thread == self._thread:
+            self.errors.append(record.getMessage().rpartition("> ")[2])
+
+
+@contextmanager
+def _raising_what_is_logged() -> Iterator[None]:
+    logger, complaints = logging.getLogger("tifffile"), _Complaints()
+    logger.addHandler(complaints)
+    try:
+        yield
+    finally:
+        logger.removeHandler(complaints)
+    if complaints.errors:
+        raise ReadError(f"truncated or corrupt TIFF file: {complaints.errors[0]}")
+
+
+@kept_open
+def _all_series(region: Region) -> list[Any]:
+    tifffile = extras.require("tifffile", "tiff", "TIFF", UnknownFormat)
+    with _raising_what_is_logged():
+        # An OME file may name other files. Each is checked on its own.
+        return list(tifffile.TiffFile(region.stream(), name="image.tif", size=region.size, _multifile=False).series)
+
+
+def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
+    all_series = _all_series(region)
+    if not all_series:
+        raise ReadError("truncated or corrupt TIFF file: it has no image")
+    file.is_picture = not any(each.dtype.kind in "fc" or each.keyframe.is_geotiff for each in all_series)
+    for number, series in enumerate(all_series):
+        name = f"{file.stem}.{number}" if number else file.stem
+        with isolate_failure(file, name):
+            if not (dtype := from_numpy(series.dtype)):
+                raise ReadError(f"the type {series.dtype} is not supported")
+            tensor = Tensor(name, dtype, _source_of(region, number))
+            if tag := series.keyframe.tags.get(_GDAL_NODATA):
+                with suppress(ValueError):
+                    tensor.attributes = {"_FillValue": _no_data(str(tag.value), series.dtype)}
+            file.tensors.append(tensor)
+
+
+def _no_data(text: str, raw: np.dtype[Any]) -> Any:
+    """GDAL writes it as text, and some programs round the lowest float32 to a few digits."""
+    value = float(text.strip("\0 "))
+    if raw.kind == "f" and math.isclose(abs(value), float(np.finfo(raw).max), rel_tol=1e-5):
+        return math.copysign(float(np.finfo(raw).max), value)
+    return value
+
+
+def _source_of(region: Region, number: int) -> Source:
+    series = _all_series(region)[number]
+    shape = checked_shape(tuple(map(int, series.shape)))
+    if (offset := series.dataoffset) is not None:
+        check_fits("the image", offset + series.nbytes, region.size)
+        return Strided(region.store, region.start + offset, shape, series.dtype.newbyteorder(series.parent.byteorder))
+    source = _Segments(region, number)
+    if math.prod(source.shape) != math.prod(shape):
+        raise ReadError("truncated or corrupt: its pages do not make up the shape that it declares")
+    return source if source.shape == shape else Reshaped(source, shape)
+
+
+class _Segments(COrderSource):
+    """Pages that are stored in strips or tiles, each of which is decoded on its own."""
+
+    def __init__(self, region: Region, number: int) -> None:
+        series = _all_series(region)[number]
+        first, pages = series.keyframe, list(series.pages)
+        if None in pages:
+            raise ReadError("some of its pages are missing")
+        self.region, self.number, self.raw = region, number, series.dtype
+        self.places = [list(zip(page.dataoffsets, page.databytecounts, strict=True)) for page in pages]
+        check_fits("the image", max((sum(place) for page in self.places for place in page), default=0), region.size)
+        # Every page has these axes: separate samples, depth, rows, columns, and samples that lie side by side.
+        self.full_shape = (len(pages), *first.shaped)
+        tile = first.tiledepth, first.tilelength, first.tilewidth
+        self.segment = (
+            1,
+            1,
+            *(tile if first.is_tiled else (1, first.rowsperstrip, first.imagewidth)),
+            first.shaped[-1],
+        )
+        limits.check("the size of a strip or tile", math.prod(self.segment) * self.raw.itemsize, limits.CHUNK_BYTES)
+        self.axes = [axis for axis, length in enumerate(self.full_shape) if length > 1]
+        self.shape, self.chunk = (tuple(each[axis] for axis in self.axes) for each in (self.full_shape, self.segment))
+
+    def read(self, box: Box, fetcher: Fetcher) -> Array:
+        page = _all_series(self.region)[self.number].keyframe
+        sides = dict(zip(self.axes, box, strict=True))
+        full_box = tuple(sides.get(axis, slice(0, 1)) for axis in range(len(self.full_shape)))
+        out = np.full(boxes.shape_of(full_box), page.nodata, self.raw)  # A sparse file leaves such tiles out.
+        counts = boxes.cells_per_axis(self.full_shape[1:], self.segment[1:])
+        ranges = (
+            range(side.start // step, -(-side.stop // step)) for side, step in zip(full_box, self.segment, strict=True)
+        )
+        for cell in product(*ranges):
+            index = int(np.ravel_multi_index(cell[1:], counts))
+            offset, size = self.places[cell[0]][index]
+            if offset and size:
+                values = page.decode(self.region.read(offset, size), index, jpegtables=page.jpegtables)[0][None, None]
+                own = tuple(
+                    slice(at * step, at * step + length)
+                    for at, step, length in zip(cell, self.segment, values.shape, strict=True)
+                )
+                if shared := boxes.overlap(own, full_box):
+                    out[boxes.within(shared, full_box)] = values[boxes.within(shared, own)]
+        return out.reshape(boxes.shape_of(box))
