@@ -32,10 +32,16 @@ def check_numerics(x: Any, message: str = "") -> Any:
 
     An iterator is returned as a list. Under `jax.jit` and `torch.compile`, the check runs with the compiled code.
     """
-    if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
+    if (torch := sys.modules.get("torch")) and (
+        torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    ):
         from tensorcheck.api.compiled_check import check_when_run
 
         return check_when_run(x, message)
+    return check_now(x, message)
+
+
+def check_now(x: Any, message: str) -> Any:
     if _is_small_and_clean(x):
         return x
     x = list(x) if isinstance(x, Iterator) else x

@@ -88,6 +88,7 @@ class Tensor:
     time_axis: int | None = None  # The time axis, or else an unlimited one.
     has_true_time_axis: bool = False  # Whether `time_axis` is known to be time, and the data is not from stations.
     is_at_stations: bool = False  # Whether `time_axis` is known to be time, and the data is from stations.
+    times: "Tensor | None" = None  # The coordinate along `time_axis`.
     clock: "Clock | None" = None  # Set if its numbers are dates or time spans.
     declares_fill: bool = False  # Whether it has a CF `_FillValue` or `missing_value`.
     valid_range: tuple[float, float] | None = None  # Declared for stored floats. A side with no limit is infinite.
@@ -178,7 +179,7 @@ class TensorFile:
     origin: Any = None  # What the format's writer or decoder needs to know.
     is_netcdf: bool = False
     has_conventions_applied: bool = False
-    has_stations: bool = False  # Whether it declares a CF `featureType`.
+    feature_type: str = ""  # The CF attribute `featureType`.
     is_picture: bool = False  # Then it is checked only if the user names it.
     subclasses: dict[str, str] = field(default_factory=dict)  # By name, the class of each PyTorch tensor subclass.
     ties: dict[str, str] = field(default_factory=dict)  # Maps each tied name that was not saved to the name that was.

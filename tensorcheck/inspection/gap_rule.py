@@ -12,7 +12,17 @@ from tensorcheck.core.tensor import Tensor, TensorFile
 from tensorcheck.inspection.coordinates import describe_index
 from tensorcheck.inspection.examine import JudgedGaps, MeasuredTensor
 from tensorcheck.measure import Engine, Failure
-from tensorcheck.measure.gaps import Course, FollowGaps, GapHistory, cells_shape, history_of, index_at, mask_at
+from tensorcheck.measure.gaps import (
+    Course,
+    FollowGaps,
+    GapHistory,
+    cells_shape,
+    history_of,
+    index_at,
+    is_newest_first,
+    mask_at,
+    reversed_history_of,
+)
 
 MAX_ABSENT_VALUES = 1 << 34  # A mostly unwritten variable may declare petabytes. Its gaps are then not followed.
 
@@ -77,7 +87,11 @@ def _judge(item: MeasuredTensor, masks: _FixedMasks) -> JudgedGaps:
     first_index = index_at(first, axis) if first and axis == 0 else None  # It is then the first in C order too.
     if course is Course.MOVING and history.first_present == history.last_present and has_nan:
         return JudgedGaps(is_mask=masks.has_mask_of(tensor, history.last_present, file))
+    if is_reversed := course is not Course.FIXED and is_newest_first(tensor):
+        history = reversed_history_of(tensor, axis)
+        course = history.course(tensor.shape[axis])
     if course is Course.SPREADING and history.loses_cells and history.first_loss and not tensor.is_at_stations:
-        began = index_at(history.first_loss, axis)
+        step, cell = history.first_loss
+        began = index_at((tensor.shape[axis] - 1 - step if is_reversed else step, cell), axis)
         return JudgedGaps(spread_from=describe_index(file, tensor, began), first=first_index)
     return JudgedGaps(is_mask=course is Course.FIXED, first=first_index)

@@ -21,6 +21,7 @@ from tensorcheck.files.storage import Region, open_store, opened
 from tensorcheck.measure import Engine
 
 _CONFIGS = ("config.json", "adapter_config.json")
+_TABLE_FORMATS = ("parquet", "arrow")
 _PART_OF_ANOTHER_FILE = "a part of another file"
 
 
@@ -190,6 +191,7 @@ def open_paths(paths: Sequence[str], selection: Selection, engine: Engine) -> In
                 files[file] = located
     search.finish()
     _excuse_parts_of_other_files(files, found)
+    _excuse_empty_partitions(files)
     _check_shards_against_indexes(files, found)
     for model in _grouped_by_model(files, found):
         encodings.decode(model, as_stored=selection.read.as_stored)
@@ -222,6 +224,14 @@ def _excuse_parts_of_other_files(files: dict[TensorFile, Located], found: Search
     for file in [file for file in files if not (file.tensors or file.parts)]:
         if locations.identity(file.path) in parts:
             found.set_aside(files.pop(file), Fate.LEFT_OUT, _PART_OF_ANOTHER_FILE)
+
+
+def _excuse_empty_partitions(files: Collection[TensorFile]) -> None:
+    """Spark and Dask write a file for each partition, even for one that a filter has emptied."""
+    parts = [file for file in files if file.format in _TABLE_FORMATS and os.path.basename(file.path).startswith("part")]
+    if any(tensor.size for file in parts for tensor in file.tensors):
+        for file in parts:
+            file.findings[:] = [each for each in file.findings if each.rule is not rules.NO_DATA]
 
 
 def _grouped_by_model(files: Collection[TensorFile], found: SearchResult) -> Iterable[list[TensorFile]]:
@@ -305,9 +315,8 @@ def _report_if_empty(file: TensorFile, *, is_explicit: bool) -> None:
     """Reports a file that should hold values and has none. If the user named it, `selection_errors` does that."""
     data = [tensor for tensor in file.tensors if tensor.role != "coordinate"] or file.tensors
     if data and not any(tensor.size for tensor in data):
-        message = (
-            "all its tensors are empty, which happens when a model sharded over ranks is saved without gathering it"
-        )
-        file.report(rules.NO_DATA, None, message)
+        cause = "which happens when a model sharded over ranks is saved without gathering it"
+        is_table = file.format in _TABLE_FORMATS
+        file.report(rules.NO_DATA, None, "the table has no rows" if is_table else f"all its tensors are empty, {cause}")
     elif not (is_explicit or file.tensors or file.others) and file.format in ("safetensors", "npz", "hdf5"):
         file.report(rules.NO_DATA, None, "the file holds nothing, though its format is made for tensors")

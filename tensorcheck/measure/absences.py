@@ -12,6 +12,7 @@ from tensorcheck.core.dtypes import Array
 from tensorcheck.core.source import Fetcher
 from tensorcheck.core.tensor import Tensor
 from tensorcheck.measure import read_block, read_blocks
+from tensorcheck.measure.gaps import is_newest_first
 
 _USUAL_TAIL = 0.01  # A healthy series may lack under this share at its end, as the latest values are not in yet.
 
@@ -47,10 +48,12 @@ def may_have_absences(tensor: Tensor, stats: Stats) -> bool:
 
 
 def absences(tensor: Tensor, stats: Stats) -> Absences:
-    empty_steps = _empty_steps(tensor, at_end=True) if _may_stop_early(tensor, stats) else 0
+    may_stop_early = _may_stop_early(tensor, stats)
+    ends_last = not (may_stop_early and is_newest_first(tensor))
+    empty_steps = _empty_steps(tensor, at_end=ends_last) if may_stop_early else 0
     is_usual_tail = len(tensor.shape) == 1 and empty_steps < _USUAL_TAIL * tensor.size
     # A rolling mean is healthy, and lacks as many steps at its start as at its end.
-    if empty_steps and (is_usual_tail or empty_steps <= _empty_steps(tensor, at_end=False)):
+    if empty_steps and (is_usual_tail or empty_steps <= _empty_steps(tensor, at_end=not ends_last)):
         empty_steps = 0
     if tensor.initial_fill is not None and not tensor.encoded:
         marks, is_unwritten = _find_fill(tensor, tensor.initial_fill)

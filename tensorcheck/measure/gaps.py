@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorcheck.arrays.numerics.decode import decode, is_missing
 from tensorcheck.core import boxes
+from tensorcheck.core.axes import MAX_AXIS_LENGTH
 from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.source import Fetcher, Retiled
@@ -178,6 +179,24 @@ def history_of(tensor: Tensor, probe: FollowGaps) -> GapHistory:
     source = Retiled(tensor.source, tensor.source.tile)
     found: Iterable[GapHistory] = (probe(block, box) for block, box in read_blocks(source))
     return reduce(GapHistory.merge, found, GapHistory(probe.steps))
+
+
+def is_newest_first(tensor: Tensor) -> bool:
+    """Whether its time axis runs backwards."""
+    if (times := tensor.times) is None or len(times.shape) != 1 or not 1 < times.size <= MAX_AXIS_LENGTH:
+        return False
+    values = decode(read_block(times.source, boxes.whole(times.shape), Fetcher()), times.dtype)
+    return bool((values[1:] < values[:-1]).all())
+
+
+def reversed_history_of(tensor: Tensor, axis: int) -> GapHistory:
+    """The history from the last index of the axis to the first. Its steps are counted in that order."""
+    source, probe, fetcher = Retiled(tensor.source, tensor.source.tile), FollowGaps.of(tensor, axis), Fetcher()
+    found, steps = GapHistory(probe.steps), tensor.shape[axis]
+    for box in sorted(source.blocks(), key=lambda box: -box[axis].start):
+        mirrored = (*box[:axis], slice(steps - box[axis].stop, steps - box[axis].start), *box[axis + 1 :])
+        found.merge(probe(np.flip(read_block(source, box, fetcher), axis), mirrored))
+    return found
 
 
 def index_at(event: Event, axis: int | None) -> Shape:

@@ -108,3 +108,41 @@ def test_check_numerics_in_compiled_pytorch(backend):
     assert x.grad.tolist() == [2, 2]
     with pytest.raises(tc.NumericsError, match=r"the loss: the tensor holds NaN: 1 NaN at \[1\]"):
         step(torch.tensor([1.0, -1.0], requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda data: data.assign_attrs(featureType="GRID"),
+        lambda data: data.assign(id=("site", [1, 2], {"cf_role": "timeseries_id"})),
+        lambda data: data.rename(time="counter").rename_vars(counter="centered"),
+        lambda data: data.isel(time=slice(None, None, -1)),
+        lambda data: (
+            data.rename(time="step").assign_coords(step=pd.to_timedelta(range(8), "h")).expand_dims(time=data.time[:1])
+        ),
+    ],
+)
+def test_a_blow_up_in_other_layouts(arrange):
+    values = np.ones((8, 6, 7), "f4")
+    for step in range(4, 8):
+        values[step, 3:5, 3:step] = np.nan
+    for field, rules in (values, ["spreading"]), (values[::-1], []):
+        data = xarray.Dataset({"t": (("time", "y", "x"), field)}, {"time": pd.date_range("2024", periods=8)})
+        arrange(data).to_netcdf("a.nc", encoding={"t": {"_FillValue": -999.0}})
+        assert [each["rule"] for each in tc.scan("a.nc").to_dict()["findings"]] == rules
+
+
+def test_a_missing_date_in_netcdf3():
+    xarray.Dataset({"seen": ("n", np.array(["2024", "NaT"], "M8[ns]"))}).to_netcdf("a.nc", format="NETCDF3_64BIT")
+    report = tc.scan("a.nc")
+    assert (report.ok, report.to_dict()["totals"]["missing"]) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    "transform", [torch.vmap, torch.func.grad, lambda f: torch.compile(torch.vmap(f), backend="aot_eager")]
+)
+def test_check_numerics_in_torch_func(transform):
+    function = transform(lambda x: tc.check_numerics(x.log()).sum())
+    assert function(torch.ones(2, 3)).isfinite().all()
+    with pytest.raises(tc.NumericsError):
+        function(-torch.ones(2, 3))

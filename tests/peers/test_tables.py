@@ -134,3 +134,22 @@ def test_a_frame_gets_the_verdict_of_its_file(frame):
     (data.to_parquet if frame is pd.DataFrame else data.write_parquet)("t.parquet")
     assert entries(data) == entries("t.parquet") and entries(data)["vector"]["first_nonfinite"] == [2, 1]
     assert tc.scan(pl.DataFrame({"x": [1.0, None]})).ok
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.DataFrame, pl.LazyFrame, pa.table])
+def test_a_frame_is_compared_with_its_file_by_columns(convert):
+    pq.write_table(pa.table({"x": [1.0, 2.0], "id": [1, 2]}), "a.parquet")
+    assert tc.diff(convert({"x": [1.0, 2.0], "id": [1, 2]}), "a.parquet").ok
+    assert not tc.diff("a.parquet", convert({"x": [1.0, 3.0], "id": [1, 2]})).ok
+
+
+def test_a_partitioned_folder_may_have_empty_parts(cli):
+    table = pa.table({"x": [1.0]})
+    os.mkdir("data")
+    pq.write_metadata(table.schema, "data/_common_metadata")
+    pq.write_table(table[:0], "data/part-0.parquet")
+    assert cli("scan", "data").code != 0
+    pq.write_table(table, "data/part-1.parquet")
+    assert cli("scan", "data").code == 0
+    pq.write_table(table[:0], "data/test.parquet")
+    assert cli("scan", "data").code == 1

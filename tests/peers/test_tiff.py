@@ -58,3 +58,17 @@ def test_a_file_that_is_cut_short(cli, options, share):
     tifffile.imwrite("a.tif", np.random.default_rng(0).random((6, 30, 30)), **options)
     os.truncate("a.tif", int(share * os.path.getsize("a.tif")))
     assert cli("scan", "a.tif").code == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"tile": (16, 16)}, {"compressionargs": {"compression": "zstd"}}])
+def test_a_nan_in_the_mask_of_lerc(cli, options):
+    image = np.ones((20, 30), "f4")
+    image[17, 6] = np.nan
+    tifffile.imwrite("a.tif", image, compression="lerc", **options)
+    assert "1 NaN at [17, 6]" in cli("scan", "a.tif").said
+
+
+def test_absent_tiles_hold_the_no_data_value():
+    tiles, no_data = iter([np.ones((16, 16), "f4"), None]), (42113, "s", 0, "-3.4028235e38")
+    tifffile.imwrite("a.tif", tiles, shape=(16, 32), dtype="f4", tile=(16, 16), compression="zlib", extratags=[no_data])
+    assert tc.scan("a.tif").to_dict()["totals"]["missing"] == 256

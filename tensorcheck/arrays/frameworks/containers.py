@@ -117,6 +117,8 @@ def is_table(value: Any) -> bool:
 def _table_members(table: Any) -> _Members:
     if comes_from(table, "datasets"):
         table = table.with_format("arrow")[:]
+    if comes_from(table, "polars"):
+        table = table.lazy().collect()
     if comes_from(table, "pandas"):
         return _named_members(table.items())
     return _named_members(

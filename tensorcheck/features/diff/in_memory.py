@@ -26,8 +26,14 @@ def _leaves_to_compare(own: Any, other: Any) -> list[Leaf]:
     """The arrays in `own`. A table is split into its columns, unless the other side has a plain array there."""
     if isinstance(own, str | os.PathLike):
         return []
-    plain_arrays = {leaf.path for leaf in leaves(take_apart(other, scope="saved")) if not is_table(leaf.value)}
+    plain_arrays = {leaf.path for leaf in leaves(take_apart(other, scope="saved")) if not _has_columns(leaf.value)}
     return leaves(take_apart(own, by_columns=lambda path: path not in plain_arrays, scope="saved"))
+
+
+def _has_columns(value: Any) -> bool:
+    if isinstance(value, str | os.PathLike):
+        return os.path.isdir(value) or os.fspath(value).lower().endswith((".parquet", ".arrow", ".feather"))
+    return is_table(value)
 
 
 def _aligned_with_counterpart(leaf: Leaf, other: Any) -> Leaf:

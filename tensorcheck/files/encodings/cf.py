@@ -2,7 +2,6 @@
 
 import math
 import posixpath
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from tensorcheck.core.clock import NOT_A_TIME, Clock
 from tensorcheck.core.dtypes import DTYPES, Array
 from tensorcheck.core.packing import Packing
 from tensorcheck.core.tensor import Encoded, Gaps, Tensor, TensorFile
+from tensorcheck.files.encodings.time_axes import TIME_LIKE_NAME, TimeAxes
 from tensorcheck.files.formats.common import rules
 from tensorcheck.files.formats.common.views import Mapped
 
@@ -30,28 +30,12 @@ _NETCDF_DEFAULT_FILL = {
 _ATTRIBUTES_THAT_NAME_COORDINATES = ("coordinates", "bounds", "climatology", "grid_mapping", "platform", "instrument")
 # A scalar variable with one of these exists only to hold attributes.
 _ATTRIBUTES_OF_CONTAINERS = ("grid_mapping_name", "cf_role", "geometry_type", "crs_wkt", "spatial_ref")
-_TIME_LIKE_NAME = re.compile(r"(^|/)([^/]*time[^/]*|t|date|step)$", re.IGNORECASE)
-
-
-# Stations and trajectories may end before the time axis does.
-_STATIONS = re.compile(r"(^|/)n?_?(stations?|traj(ector(y|ies))?)$", re.IGNORECASE)
-_STATION_ROLES = ("timeseries_id", "trajectory_id", "profile_id")
-
-
-def _is_time(dimension: str, tensors: Mapping[str, Tensor]) -> bool:
-    """Whether a dimension is named time, or has a coordinate with units such as "days since 2000-01-01"."""
-    coordinate = tensors.get(dimension) or tensors.get(dimension.replace("/", "."))
-    attributes = (coordinate and coordinate.attributes) or {}
-    names = posixpath.basename(dimension), attributes.get("standard_name")
-    holds_dates = bool(coordinate and coordinate.clock and coordinate.clock.epoch is not None)
-    is_marked = " since " in str(attributes.get("units")) or str(attributes.get("axis")) == "T"
-    return holds_dates or is_marked or "time" in (str(name).lower() for name in names)
 
 
 def decode(file: TensorFile, *, as_stored: bool) -> None:
     """Applies the conventions to each variable of a file, and reports attributes that readers cannot use."""
     by_name = {tensor.name: tensor for tensor in file.tensors}
-    has_stations = _has_stations(file)
+    time_axes = TimeAxes(file)
     bounded = {str(each.attributes.get("bounds")): each.attributes for each in file.tensors if each.attributes}
     for tensor in file.tensors:
         for name in _coordinates_named_by(tensor, by_name):
@@ -60,7 +44,7 @@ def decode(file: TensorFile, *, as_stored: bool) -> None:
         attributes = tensor.attributes
         if attributes is None or tensor.clock or not tensor.dtype.in_numpy or tensor.dtype.kind in ("bool", "complex"):
             continue
-        _mark_time_axis(tensor, by_name, has_stations=has_stations)
+        time_axes.mark(tensor, [by_name[name] for name in _coordinates_named_by(tensor, by_name)])
         if not tensor.shape and (tensor.role == "coordinate" or attributes.keys() & _ATTRIBUTES_OF_CONTAINERS):
             tensor.role = "coordinate"  # Its one value need never be written.
             if tensor.gaps and np.isfinite(tensor.gaps.fill):
@@ -75,22 +59,6 @@ def decode(file: TensorFile, *, as_stored: bool) -> None:
         elif factors:
             tensor.encoding, tensor.clock = _describe_packing(factors), None
     _find_short_variables(file)
-
-
-def _has_stations(file: TensorFile) -> bool:
-    roles = (str((each.attributes or {}).get("cf_role")) for each in file.tensors)
-    return file.has_stations or any(role in _STATION_ROLES for role in roles)
-
-
-def _mark_time_axis(tensor: Tensor, by_name: Mapping[str, Tensor], *, has_stations: bool) -> None:
-    """Picks the first axis that is certainly time, or else the first whose name suggests it, such as `step`."""
-    dimensions = list(enumerate(tensor.dimensions[: len(tensor.shape)]))
-    if certain := [axis for axis, name in dimensions if _is_time(name, by_name)]:
-        tensor.time_axis = certain[0]
-        tensor.is_at_stations = has_stations or any(map(_STATIONS.search, tensor.dimensions))
-        tensor.has_true_time_axis = not tensor.is_at_stations
-    else:
-        tensor.time_axis = next((axis for axis, name in dimensions if _TIME_LIKE_NAME.search(name)), tensor.time_axis)
 
 
 def _coordinates_named_by(tensor: Tensor, known: Mapping[str, Tensor]) -> Iterator[str]:
@@ -162,7 +130,9 @@ def _mark_dates(tensor: Tensor, attributes: Mapping[str, Any]) -> None:
     if " since " not in units and not str(attributes.get("dtype")).startswith("timedelta64"):
         return
     tensor.clock = Clock.of_cf(units, str(attributes.get("calendar", "standard")))
-    if tensor.dtype.name == "int64" or (tensor.nan_is_fill and tensor.dimensions != (tensor.name,)):
+    is_axis = tensor.dimensions == (tensor.name,)
+    is_data = tensor.dtype.inexact and tensor.role != "coordinate" and not TIME_LIKE_NAME.search(tensor.name)
+    if tensor.dtype.name == "int64" or ((tensor.nan_is_fill or is_data) and not is_axis):
         marker = np.array([np.nan if tensor.dtype.inexact else NOT_A_TIME], tensor.dtype.storage)
         tensor.missing = marker if tensor.missing is None else np.append(tensor.missing, marker)
 

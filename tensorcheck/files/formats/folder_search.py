@@ -167,6 +167,8 @@ def _identify(located: Located) -> Item | IsFolder | None:
     path = located.path
     if path.endswith(folders.PARTIAL):
         return Item(Fate.LEFT_OUT, path, None, "an unfinished write")
+    if os.path.basename(path) in ("_metadata", "_common_metadata"):  # They describe a Parquet dataset's other files.
+        return Item(Fate.NO_NUMBERS, path, None)
     try:
         sample = FileHead.of(open_to_identify(path))
     except IsFolder as error:

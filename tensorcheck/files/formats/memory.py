@@ -127,7 +127,7 @@ def _take_metadata(file: TensorFile, leaves: Sequence[Leaf]) -> None:
     labelled = {leaf.name or "array": leaf.value for leaf in leaves}
     file.labels = lambda: {name: held.labels_of(value) for name, value in labelled.items()}
     owners = {id(leaf.owner): leaf.owner for leaf in leaves}
-    file.has_stations = any("featureType" in held.attributes_of(owner) for owner in owners.values())
+    file.feature_type = "".join(str(held.attributes_of(owner).get("featureType", "")) for owner in owners.values())
     file.is_netcdf = any(map(held.is_netcdf, labelled.values()))
 
 

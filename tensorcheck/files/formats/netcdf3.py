@@ -165,7 +165,8 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
     if any(not each.length for variable in header.variables for each in variable.dimensions[1:]):
         raise ReadError("corrupt: the unlimited dimension is not a variable's first")
     records, labels = _Records(region, header), {"": _labels(header.attributes, ())}
-    file.is_netcdf, file.labels, file.has_stations = True, labels.copy, "featureType" in header.attributes
+    file.is_netcdf, file.labels = True, labels.copy
+    file.feature_type = str(header.attributes.get("featureType", ""))
     for variable in header.variables:
         name, dimensions = variable.name, tuple(each.name for each in variable.dimensions)
         if not variable.is_record:

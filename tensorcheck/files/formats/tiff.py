@@ -23,7 +23,7 @@ from tensorcheck.files.formats.common.views import Reshaped
 from tensorcheck.files.storage import Region
 from tensorcheck.files.storage.opened import kept_open
 
-_GDAL_NODATA = 42113
+_GDAL_NODATA, _LERC = 42113, 34887
 
 
 class _Complaints(logging.Handler):
@@ -70,18 +70,30 @@ def read(file: TensorFile, region: Region, options: ReadOptions) -> None:
             if not (dtype := from_numpy(series.dtype)):
                 raise ReadError(f"the type {series.dtype} is not supported")
             tensor = Tensor(name, dtype, _source_of(region, number))
-            if tag := series.keyframe.tags.get(_GDAL_NODATA):
-                with suppress(ValueError):
-                    tensor.attributes = {"_FillValue": _no_data(str(tag.value), series.dtype)}
+            if (no_data := _no_data(series.keyframe)) is not None:
+                tensor.attributes = {"_FillValue": no_data}
             file.tensors.append(tensor)
 
 
-def _no_data(text: str, raw: np.dtype[Any]) -> Any:
+def _no_data(page: Any) -> float | None:
     """GDAL writes it as text, and some programs round the lowest float32 to a few digits."""
-    value = float(text.strip("\0 "))
-    if raw.kind == "f" and math.isclose(abs(value), float(np.finfo(raw).max), rel_tol=1e-5):
-        return math.copysign(float(np.finfo(raw).max), value)
-    return value
+    with suppress(ValueError):
+        value = float(str(page.tags.valueof(_GDAL_NODATA)).strip("\0 "))
+        if page.dtype.kind == "f" and math.isclose(abs(value), float(np.finfo(page.dtype).max), rel_tol=1e-5):
+            return math.copysign(float(np.finfo(page.dtype).max), value)
+        return value
+    return None
+
+
+def _decoded(page: Any, data: bytes, index: int) -> Array:
+    """One strip or tile. LERC stores NaN in a mask, which tifffile ignores, and so reads as zeros."""
+    values: Array = page.decode(data, index, jpegtables=page.jpegtables)[0]
+    if page.compression == _LERC and values.dtype.kind == "f":
+        _, is_valid = extras.require("imagecodecs", "tiff", "LERC", UnknownFormat).lerc_decode(data, masks=True)
+        if is_valid is not None:
+            by_sample = is_valid.reshape(-1, *values.shape[:-1])
+            values = np.where(np.moveaxis(by_sample, 0, -1), values, values.dtype.type(np.nan))
+    return values
 
 
 def _source_of(region: Region, number: int) -> Source:
@@ -124,7 +136,8 @@ class _Segments(COrderSource):
         page = _all_series(self.region)[self.number].keyframe
         sides = dict(zip(self.axes, box, strict=True))
         full_box = tuple(sides.get(axis, slice(0, 1)) for axis in range(len(self.full_shape)))
-        out = np.full(boxes.shape_of(full_box), page.nodata, self.raw)  # A sparse file leaves such tiles out.
+        # A sparse file leaves out the tiles that have no data.
+        out = np.full(boxes.shape_of(full_box), (self.raw.kind == "f" and _no_data(page)) or page.nodata, self.raw)
         counts = boxes.cells_per_axis(self.full_shape[1:], self.segment[1:])
         ranges = (
             range(side.start // step, -(-side.stop // step)) for side, step in zip(full_box, self.segment, strict=True)
@@ -133,7 +146,7 @@ class _Segments(COrderSource):
             index = int(np.ravel_multi_index(cell[1:], counts))
             offset, size = self.places[cell[0]][index]
             if offset and size:
-                values = page.decode(self.region.read(offset, size), index, jpegtables=page.jpegtables)[0][None, None]
+                values = _decoded(page, self.region.read(offset, size), index)[None, None]
                 own = tuple(
                     slice(at * step, at * step + length)
                     for at, step, length in zip(cell, self.segment, values.shape, strict=True)

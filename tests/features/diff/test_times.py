@@ -1,4 +1,6 @@
 import os
+import pickle
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -63,3 +65,12 @@ def test_folders_by_date(cli, names):
     checkpoints = cli("timeline", "run").report["checkpoints"]
     assert [each["status"] for each in checkpoints] == ["clean", "clean", "nonfinite"]
     assert all(f"run/{name}.npz".startswith(each["path"]) for name, each in zip(names, checkpoints, strict=True))
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("kind", ["M8[D]", ">M8[ns]", "m8[5h]"])
+def test_a_pickle_keeps_the_unit(kind, protocol):
+    times = np.array([1, 2]).astype(kind)
+    Path("a.pkl").write_bytes(pickle.dumps({"t": times}, protocol))
+    assert tc.diff("a.pkl", {"t": times}).ok
+    assert not tc.diff("a.pkl", {"t": np.array([1, 2], f"{times.dtype.kind}8[s]")}).ok

@@ -72,7 +72,7 @@ class _Reader:
         root = handles.open_file(region)
         attributes = conventions.attributes_of(root["/"].id)
         file.is_netcdf = self.root_is_netcdf = conventions.is_netcdf(attributes)
-        file.has_stations = "featureType" in attributes
+        file.feature_type = str(attributes.get("featureType", ""))
         self.matlab_names = matlab.names_by_address(root) if region.read(0, 6) == b"MATLAB" else {}
         self.names: dict[Identity, str] = {}  # Each dataset's first name.
         self.places: dict[str, Place] = {}

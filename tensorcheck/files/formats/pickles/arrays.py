@@ -148,7 +148,7 @@ def _scalar(walk: Walk, node: Node, dtype: Any, data: Any) -> Children:
 def _dtype(value: Any, depth: int) -> tuple[np.dtype[Any], DType | None]:
     """Returns the NumPy type of a pickled dtype, and our dtype if it is one of those in ml_dtypes."""
     limits.check("the depth of a record type", depth, _MAX_RECORD_DEPTH)
-    code, (_, order, subarray, names, fields, size, *_) = value.arguments[0], value.state
+    code, (_, order, subarray, names, fields, size, *rest) = value.arguments[0], value.state
     if type(code) is Global:
         non_numpy_dtype = DTYPES[code.name.rpartition(".")[2]]
         return np.dtype(f"V{non_numpy_dtype.storage.itemsize}"), non_numpy_dtype
@@ -160,7 +160,11 @@ def _dtype(value: Any, depth: int) -> tuple[np.dtype[Any], DType | None]:
         raw = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
     elif subarray:
         raw = np.dtype((_dtype(subarray[0], depth + 1)[0], checked_shape(subarray[1])))
-    elif type(code) is str and code[:1] in "biufcmMSUV" and code[1:].isdecimal():
+    elif code in ("M8", "m8"):
+        unit, count, *_ = rest[2][1]
+        unit = region_of(unit)
+        raw = np.dtype(f"{code}[{count:d}{unit.read(0, unit.size).decode()}]").newbyteorder(order)
+    elif type(code) is str and code[:1] in "biufcSUV" and code[1:].isdecimal():
         raw = np.dtype(code).newbyteorder(order if order in "<>" else "|")
     else:
         raise ReadError("the array's dtype is not supported")

@@ -78,7 +78,7 @@ class _StoreReader:
             self._add_nodes(self._follow_folder_links(self.web_root, path, node))
         keys, is_array = self.nodes[path], hasattr(node, "shape")
         self.labels[name if is_array or path else ""] = labels_of(node)
-        self.file.has_stations |= "featureType" in node.attrs
+        self.file.feature_type += str(node.attrs.get("featureType", ""))
         chunks = {key: stamp for key, stamp in keys.items() if is_chunk_of(node, key)}
         if is_array:
             add_array(self.file, name, Chunks(self.root, path, node), node, chunks, self.options)
