@@ -12,31 +12,39 @@ typedef struct {
     Moments moments;
 } Scan;
 
-/* Sums are computed as x * 1 + sum on the CPU's multiply-add units, which leaves its adders free for the conversions.
+/* Half the sums are computed as x * 1 + sum on the CPU's multiply-add units, since the conversions need its adders.
    `volatile` keeps the compiler from removing the multiplication. */
 static volatile const double unity = 1;
 
-/* A fixed number of lanes gives the same order of additions, and so the same sum, for any vector width N. */
+/* A fixed number of lanes gives the same order of additions, and so the same sum, for any vector width N. Four
+   vectors of lanes fit in the registers, so a narrow CPU goes over the values several times. Meanwhile the memory at
+   `ahead` is fetched, `pace` bytes for each value. */
 #define DEFINE_SUMS(T, N, TARGET) \
-    TARGET static Sums sums_##T##_##N(const T *x, int n) { \
+    TARGET static Sums sums_##T##_##N(const T *x, int n, const char *ahead, int pace) { \
         typedef double Vector __attribute__((vector_size(8 * N))); \
-        Vector sum[LANES / N] = {0}, squares[LANES / N] = {0}, one = sum[0] + unity; \
-        int i = 0; \
-        for (; i + LANES <= n; i += LANES) \
-            for (int k = 0; k < LANES / N; k++) { \
-                Vector value = {FIRST_##N((x + i + k * N))}; \
-                sum[k] = MULTIPLY_ADD_##N(value, one, sum[k]); \
-                /* A float's square is exact as a double, so fusing changes no bit. */ \
-                if (sizeof(T) == 4) squares[k] = MULTIPLY_ADD_##N(value, value, squares[k]); \
-                else squares[k] += value * value; \
+        Vector sums[LANES / N], squares[LANES / N]; \
+        for (int first = 0; first < LANES / N; first += 4) { \
+            Vector sum[4] = {0}, square[4] = {0}, one = sum[0] + unity; \
+            for (const T *at = x + first * N, *end = at + n / LANES * LANES; at < end; at += LANES, ahead += 4 * N * pace) { \
+                __builtin_prefetch(ahead); \
+                if (N == 8) __builtin_prefetch(ahead + 2 * N * pace); \
+                for (int k = 0; k < 4; k++) { \
+                    Vector value = {FIRST_##N((at + k * N))}; \
+                    sum[k] = k % 2 ? sum[k] + value : (Vector)MULTIPLY_ADD_##N(value, one, sum[k]); \
+                    /* A float's square is exact as a double, so fusing changes no bit. */ \
+                    if (sizeof(T) == 4) square[k] = MULTIPLY_ADD_##N(value, value, square[k]); \
+                    else square[k] += value * value; \
+                } \
             } \
+            for (int k = 0; k < 4; k++) sums[first + k] = sum[k], squares[first + k] = square[k]; \
+        } \
         Sums total = {0, 0}; \
-        for (; i < n; i++) total.sum += x[i], total.squares += (double)x[i] * x[i]; \
+        for (int i = n - n % LANES; i < n; i++) total.sum += x[i], total.squares += (double)x[i] * x[i]; \
         for (int half = LANES / N / 2; half; half /= 2) \
-            for (int k = 0; k < half; k++) sum[k] += sum[k + half], squares[k] += squares[k + half]; \
+            for (int k = 0; k < half; k++) sums[k] += sums[k + half], squares[k] += squares[k + half]; \
         for (int half = N / 2; half; half /= 2) \
-            for (int j = 0; j < half; j++) sum[0][j] += sum[0][j + half], squares[0][j] += squares[0][j + half]; \
-        total.sum += sum[0][0], total.squares += squares[0][0]; \
+            for (int j = 0; j < half; j++) sums[0][j] += sums[0][j + half], squares[0][j] += squares[0][j + half]; \
+        total.sum += sums[0][0], total.squares += squares[0][0]; \
         return total; \
     }
 #if defined(__x86_64__)
@@ -52,9 +60,10 @@ static volatile const double unity = 1;
 #define FIRST_8(p) FIRST_4(p), p[4], p[5], p[6], p[7]
 #define DEFINE_ALL_SUMS(T) \
     DEFINE_SUMS(T, 2, ) DEFINE_SUMS(T, 4, AVX2) DEFINE_SUMS(T, 8, AVX512) \
-    KERNEL Sums sums_##T(const T *x, int n) { \
-        return (level == 2 ? sums_##T##_8 : level == 1 ? sums_##T##_4 : sums_##T##_2)(x, n); \
-    }
+    KERNEL Sums sums_fetching_##T(const T *x, int n, const void *ahead, int pace) { \
+        return (level == 2 ? sums_##T##_8 : level == 1 ? sums_##T##_4 : sums_##T##_2)(x, n, ahead, pace); \
+    } \
+    KERNEL Sums sums_##T(const T *x, int n) { return sums_fetching_##T(x, n, x, 0); }
 DEFINE_ALL_SUMS(f32)
 DEFINE_ALL_SUMS(f64)
 
@@ -83,6 +92,24 @@ KERNEL void merge(Moments *into, Moments m) {
 #define VALUE_32(b) ((double)as_float(b))
 #define VALUE_64(b) as_double(b)
 
+#define TAKE_EXTREMES(value, top, signed_top, least) \
+    { U b = value, size = b & magnitude; top = MAX(top, b), signed_top = MAX(signed_top, (S)b), least = MIN(least, size); }
+#define COUNT_SMALL(value, zeros, small) { S size = value & magnitude; zeros += size == 0, small += size < (S)normal; }
+
+/* Fills `out` with narrow floats as SHIFTED gives them, in any order. Taking them from words needs no shuffles. */
+KERNEL void shift_into_floats(const void *x, int n, int bits, int shift, uint32_t keep, float *restrict out) {
+    const int per_word = 32 / bits, words = n / per_word, back = 32 - bits - shift;
+    if (bits == 16 && !back) /* bfloat16 */
+#pragma GCC unroll 4
+        for (int i = 0; i < words; i++) out[i] = as_float(((const u32 *)x)[i] << 16), out[words + i] = as_float(((const u32 *)x)[i] & keep);
+    else
+        for (int k = 0; k < per_word; k++)
+#pragma GCC unroll 4
+            for (int i = 0; i < words; i++)
+                out[k * words + i] = as_float((uint32_t)((int32_t)(((const u32 *)x)[i] << k * bits) >> back) & keep);
+    for (int i = words * per_word; i < n; i++) out[i] = bits == 8 ? SHIFTED(((const u8 *)x)[i], 8) : SHIFTED(((const u16 *)x)[i], 16);
+}
+
 /* Returns whether the chunk held a NaN or Inf. `suspect` skips the fast first attempt, which assumes none. */
 #define DEFINE_SCAN_FLOAT(W, Count) \
     KERNEL int scan_float##W(const u##W *x, int n, const Layout *layout, double unit, int suspect, Scan *out) { \
@@ -98,12 +125,26 @@ KERNEL void merge(Moments *into, Moments m) {
         Count zeros = 0, small = 0, bad = 0, posinf = 0, neginf = 0; \
         const u##W *finite = x; \
         if (!suspect && !fnuz) { \
-            for (int i = 0; i < n; i++) { \
-                U b = x[i], size = b & magnitude; \
-                top = MAX(top, b), bottom = MIN(bottom, b), signed_top = MAX(signed_top, (S)b); \
-                zeros += size == 0, small += size < normal; \
-            } \
+            /* Each lane has its own results, so that no step waits for the one before. */ \
+            enum { WIDE = MAX(1024 / W, 32) }; \
+            const int whole = n - n % WIDE; \
+            U tops[WIDE] = {0}, leasts[WIDE], least = (U)-1; \
+            S signed_tops[WIDE]; \
+            for (int k = 0; k < WIDE; k++) leasts[k] = least, signed_tops[k] = signed_top; \
+            for (int i = 0; i < whole; i += WIDE) \
+                for (int k = 0; k < WIDE; k++) TAKE_EXTREMES(x[i + k], tops[k], signed_tops[k], leasts[k]) \
+            for (int k = 0; k < WIDE; k++) \
+                top = MAX(top, tops[k]), signed_top = MAX(signed_top, signed_tops[k]), least = MIN(least, leasts[k]); \
+            for (int i = whole; i < n; i++) TAKE_EXTREMES(x[i], top, signed_top, least) \
+            bottom = least | (signed_top & sign); /* It is used only if all values have one sign. */ \
             suspect = (top & magnitude) > largest || signed_top > (S)largest; \
+            if (least < normal && !suspect) { \
+                U zero_counts[WIDE] = {0}, small_counts[WIDE] = {0}; \
+                for (int i = 0; i < whole; i += WIDE) \
+                    for (int k = 0; k < WIDE; k++) COUNT_SMALL(x[i + k], zero_counts[k], small_counts[k]) \
+                for (int k = 0; k < WIDE; k++) zeros += zero_counts[k], small += small_counts[k]; \
+                for (int i = whole; i < n; i++) COUNT_SMALL(x[i], zeros, small) \
+            } \
         } \
         if (suspect || fnuz) { \
             top = zeros = small = 0, bottom = (U)-1, signed_top = (S)sign, finite = cleaned; \
@@ -127,10 +168,11 @@ KERNEL void merge(Moments *into, Moments m) {
         out->low = MIN(out->low, low), out->high = MAX(out->high, high); \
         Sums sums; \
         if (W < 32) { \
-            float shifted[CHUNK]; \
-            for (int i = 0; i < n; i++) shifted[i] = SHIFTED(finite[i], W); \
-            sums = sums_f32(shifted, n), sums.sum *= unit, sums.squares *= unit * unit; \
-        } else sums = W == 32 ? sums_f32((const f32 *)finite, n) : sums_f64((const f64 *)finite, n); \
+            _Alignas(64) float shifted[CHUNK]; \
+            shift_into_floats(finite, n, W, shift, keep, shifted); \
+            sums = sums_fetching_f32(shifted, n, x + n, W / 8), sums.sum *= unit, sums.squares *= unit * unit; \
+        } else if (W == 32) sums = sums_fetching_f32((const f32 *)finite, n, x + n, 4); \
+        else sums = sums_fetching_f64((const f64 *)finite, n, x + n, 8); \
         Moments moments = moments_about(0, 0, sums, sums.squares, count); \
         if (low == high) moments = (Moments){count, low, 0, 0, sums.squares}; \
         else if (cancels(moments)) { \
