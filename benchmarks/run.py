@@ -4,6 +4,7 @@ Inputs are made in FOLDER once, and kept.
 """
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -33,8 +34,7 @@ def scan(folder, rounds):
 
 
 def types(folder, rounds):
-    heading("2 GiB", "time", "memory", "over the floor", "over clean float32")
-    clean = tensorcheck("scan", input_file(folder, "float32-2G.npy"))
+    heading("2 GiB", "time", "memory", "over the floor", "the same with AVX2 only")
     for title, name in {
         "float32": "float32-2G.npy",
         "float64": "float64-2G.npy",
@@ -46,9 +46,10 @@ def types(folder, rounds):
         "float32, all NaN": "float32-2G-allnan.npy",
     }.items():
         path = input_file(folder, name)
-        commands = {"ours": tensorcheck("scan", path), "floor": peer("floor", path), "clean": clean}
-        ours, floor, float32 = race(commands, rounds, failing=["ours"] if "nan" in name else []).values()
-        row(title, *cost(ours), ratio(ours, floor), ratio(ours, float32))
+        best = tensorcheck("scan", path)
+        commands = {"best": best, "avx2": ["env", "TENSORCHECK_KERNEL=avx2", *best], "floor": peer("floor", path)}
+        ours, avx2, floor = race(commands, rounds, failing=["best", "avx2"] if "nan" in name else []).values()
+        row(title, *cost(ours), ratio(ours, floor), ratio(avx2, floor))
 
 
 def quantized(folder, rounds):
@@ -313,7 +314,11 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--kernel", choices=["numpy", "baseline", "avx2", "avx512"], help="the best one by default")
     arguments = parser.parse_args()
+    if arguments.kernel:
+        os.environ["TENSORCHECK_KERNEL"] = arguments.kernel
+    compileall.compile_dir(HERE.parent / "tensorcheck", quiet=1)  # An installed package has its bytecode.
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for suite in arguments.suites or SUITES:
         SUITES[suite](arguments.folder, arguments.rounds)

@@ -89,6 +89,6 @@ def kernel(request, monkeypatch):
         monkeypatch.setattr(numerics, "kernels", twin)
         yield twin
         return
-    numerics.kernels.instruction_set(["baseline", "avx2", "avx512"].index(request.param))
+    numerics.kernels.instruction_set(numerics.INSTRUCTION_SETS.index(request.param))
     yield numerics.kernels
     numerics.kernels.instruction_set(2)

@@ -27,6 +27,8 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class DType:
+    """A type of number, which NumPy may or may not have."""
+
     name: str
     kind: Literal["float", "complex", "int", "uint", "bool"]
     layout: Layout  # For a complex type, the layout of its real part.

@@ -65,6 +65,8 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Rule:
+    """A check, under the name by which reports show it and --allow accepts it."""
+
     name: str
     kind: Kind
     meaning: str  # The rule's description in docs/rules.md.

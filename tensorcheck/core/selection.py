@@ -27,7 +27,7 @@ def matches_path(path: str, pattern: str) -> bool:
     return any(matches(run, pattern) for run in runs)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Selected:
     """One stored tensor, with each of its selected names."""
 

@@ -64,8 +64,10 @@ class SparseIndex(NamedTuple):
     row_starts: "Tensor | None" = None  # In a compressed layout, the position of each row's first value.
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Tensor:
+    """What a file says of one tensor, and the source of its values."""
+
     name: str
     dtype: DType
     source: Source
@@ -156,8 +158,10 @@ class Part(Protocol):
     def check_unchanged(self) -> None: ...
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class TensorFile:
+    """What a reader found in a file's header."""
+
     path: str
     format: str
     store: Store | None = None

@@ -1,6 +1,6 @@
 """Gathers the facts about a measured tensor that the rules on values need."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tensorcheck.arrays.numerics.stats import Stats
@@ -92,12 +92,12 @@ class MeasuredTensor(NamedTuple):
 
 def examine(tensors: Sequence[MeasuredTensor], policy: Policy, engine: Engine) -> dict[Selected, Examined | Failure]:
     """Completes what is known about each tensor, by reading again those that may break a rule."""
-    examined: dict[Selected, Examined | Failure] = {each.selected: from_first_pass(each) for each in tensors}
+    examined: Mapping[Selected, Examined | Failure] = {}
     if doubtful := [each for each in tensors if _may_break_a_rule(each.tensor, each.measured.stats)]:
         from tensorcheck.inspection.second_reads import read_again
 
-        examined |= read_again(doubtful, policy, engine)
-    return examined
+        examined = read_again(doubtful, policy, engine)
+    return {each.selected: examined.get(each.selected) or from_first_pass(each) for each in tensors}
 
 
 def _may_break_a_rule(tensor: Tensor, stats: Stats) -> bool:

@@ -91,7 +91,7 @@ def _plan_search(item: MeasuredTensor, gaps: JudgedGaps | Failure | None, policy
         if gaps.first and stats.kinds() == ("nan",) and not (has_mask or stats.missing or tensor.gaps):
             # The report needs only the first NaN, which spares a second read.
             measured = measured._replace(suspect=tuple(slice(at, at + 1) for at in gaps.first))
-    return partial(_locate, names, measured._replace(gaps=None), allowed, has_mask, policy.records_positions)
+    return partial(_locate, names, Measured(stats, measured.suspect), allowed, has_mask, policy.records_positions)
 
 
 def _sum_repeated_indices(item: MeasuredTensor, engine: Engine) -> MeasuredTensor | Failure:
@@ -157,7 +157,7 @@ def _locate(
             outside_mask = stray_nans(tensor)
             if not outside_mask.total:
                 allowed |= {"nan"}
-    reported = stats.kinds(without=allowed)
+    reported = stats.kinds(without=allowed) if allowed else kinds
     # NaN outside a mask gets a finding of its own.
     forbidden = stats.kinds(without=allowed | {"nan"}) if outside_mask.total else reported
     forbidden_at = locations[0] if forbidden in ((), kinds) else locate_nonfinite(tensor, measured, forbidden)
@@ -201,16 +201,16 @@ def _combine(
 def _with_locations(seen: Examined, located: _Located) -> Examined:
     # A tensor that a pipeline has changed was searched under its first name only.
     locations = chain(located.locations, repeat(located.locations[0]))
+    allowed = chain([counted(seen.stats, located.allowed) if located.allowed else ""], repeat(""))
     entries = [
-        entry._replace(first_nonfinite=list(at.first)) for entry, at in zip(seen.entries, locations, strict=False)
+        entry._replace(first_nonfinite=list(at.first), allowed=text or None)
+        for entry, at, text in zip(seen.entries, locations, allowed, strict=False)
     ]
-    entries[0] = entries[0]._replace(allowed=counted(seen.stats, located.allowed) or None)
-    nonfinite = NonFinite(seen.each, seen.stats, seen.stats.kinds(), located.locations[0], located.bad_scale)
-    forbidden = nonfinite._replace(kinds=located.forbidden, location=located.forbidden_at, positions=located.positions)
-    outside_mask = NanOutsideMask(seen.each, located.outside_mask, located.positions)
-    return seen._replace(
-        entries=entries,
-        nonfinite=nonfinite,
-        forbidden=forbidden if located.forbidden else None,
-        outside_mask=outside_mask if located.outside_mask.total else None,
-    )
+    each, stats, scale, positions = seen.each, seen.stats, located.bad_scale, located.positions
+    nonfinite = NonFinite(each, stats, stats.kinds(), located.locations[0], scale)
+    forbidden = outside_mask = None
+    if located.forbidden:
+        forbidden = NonFinite(each, stats, located.forbidden, located.forbidden_at, scale, positions=positions)
+    if located.outside_mask.total:
+        outside_mask = NanOutsideMask(each, located.outside_mask, positions)
+    return Examined(each, seen.tensor, stats, entries, nonfinite, forbidden, outside_mask)

@@ -59,7 +59,8 @@ class Stats(NamedTuple):
 
     def kinds(self, without: Collection[str] = ()) -> tuple[str, ...]:
         """The kinds of NaN and Inf that are present."""
-        return tuple([kind for kind, count in self.by_kind.items() if count and kind not in without])
+        present = ("nan",) * bool(self.nan) + ("+inf",) * bool(self.posinf) + ("-inf",) * bool(self.neginf)
+        return tuple([kind for kind in present if kind not in without]) if without else present
 
     @property
     def absmax(self) -> Number:

@@ -11,6 +11,8 @@ from tensorcheck.policy.flags import LookUp, Path, SelectingFlags, Texts, check_
 
 @dataclass(frozen=True)
 class Request(SelectingFlags):
+    """What `scan` is asked to do."""
+
     source: Any  # Paths, or anything that holds arrays.
     _: KW_ONLY
     assert_: Texts = ()

@@ -41,7 +41,7 @@ class ShardIndex(NamedTuple):
     shards: dict[str, list[str]]  # For each shard's path, the names of the tensors that it must hold.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SearchResult:
     """The result of a search."""
 
