@@ -38,7 +38,7 @@ BODIES = {
 }
 # Fields that earlier reports of this schema lack. They are always written, and yet cannot be required.
 ADDED_LATER = {
-    "Check": "order mode checked left_out notes",
+    "Check": "order mode checked left_out notes is_zero",
     "DiffEntry": "cosine",
     "DiffTotals": "share_compared relative_l2 bits_per_weight",
     "TriedTensor": "nonzero absmax",

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,7 @@ def headline(report: Report[Any]) -> str:
 def page_of(report: Report[Any], options: ViewOptions) -> Page:
     """The whole report, with a blank line between its sections."""
     view, verdict, finding_options = report.view, _VERDICTS[report.status], options
+    coverage = view.coverage(report) if view else []
     if view and view.follows_a_run:
         findings = problems.of_findings(report.findings)
         finding_options = options._replace(top=math.ceil(options.top / RUN_FINDINGS_DIVISOR))
@@ -51,8 +53,9 @@ def page_of(report: Report[Any], options: ViewOptions) -> Page:
     else:
         findings = problems.of_findings(sorted(report.findings, key=lambda finding: finding.severity != "error"))
         findings = problems.merge_similar(findings) if options.top else findings
+        findings = _without_known_file(findings, coverage)
     sections: list[Page] = [
-        [line(verdict, "  ", headline(report)), *(view.coverage(report) if view else [])],
+        [line(verdict, "  ", headline(report)), *coverage],
         _problem_list(problems.of_errors(report.errors), "error", options)
         + _problem_list(findings, "finding", finding_options),
         view.details(report, options) if view else [],
@@ -61,6 +64,15 @@ def page_of(report: Report[Any], options: ViewOptions) -> Page:
         + more(report.notes, "note", options),
     ]
     return [item for section in sections if section for item in (*section, BLANK)][:-1]
+
+
+def _without_known_file(findings: list[Problem], coverage: Page) -> list[Problem]:
+    """Leaves out the file of findings on tensors, if it is the same for all and the lines above them name it."""
+    files = {each.file for each in findings}
+    named = " ".join(span.text for item in coverage if isinstance(item, Line) for span in item.spans) + " "
+    if len(files) != 1 or not re.search(f" {re.escape(files.pop() or '')},? ", named):
+        return findings
+    return [each._replace(file=None) if each.tensor else each for each in findings]
 
 
 def _accepted_line(report: Report[Any]) -> Page:

@@ -50,10 +50,9 @@ def merge_similar(problems: Sequence[Problem]) -> list[Problem]:
     families: dict[object, list[Problem]] = {}
     files = {file: _as_glob(file) for file in {problem.file for problem in problems}}
     for position, problem in enumerate(problems):
-        key = (
-            (problem.level, problem.rule, files[problem.file], _as_glob(problem.tensor)) if problem.tensor else position
-        )
-        families.setdefault(key, []).append(problem)
+        kinds = tuple(problem.finding.kinds) if problem.finding else ()  # One flag must accept the whole family.
+        key = problem.level, problem.rule, kinds, files[problem.file], _as_glob(problem.tensor)
+        families.setdefault(key if problem.tensor else position, []).append(problem)
     shown = []
     for family in families.values():
         first, names = family[0], {problem.tensor for problem in family}
@@ -61,10 +60,18 @@ def merge_similar(problems: Sequence[Problem]) -> list[Problem]:
             shown += family
             continue
         file = first.file if len({problem.file for problem in family}) == 1 else _as_glob(first.file)
-        example = first.finding.text(glob=_as_glob(first.tensor)) if first.finding else first.text
-        text = f"{len(names):,} tensors, such as {first.tensor}: {example}"
+        text = f"{len(names):,} tensors, such as {first.tensor}: {_example_of(family)}"
         shown.append(first._replace(file=file, tensor=_as_glob(first.tensor), text=text))
     return shown if len(shown) < len(problems) else list(problems)
+
+
+def _example_of(family: Sequence[Problem]) -> str:
+    """The text of the first. Its advice is marked as its own, unless all have the same."""
+    if not (first := family[0].finding):
+        return family[0].text
+    if first.hint and any(each.finding and each.finding.hint != first.hint for each in family):
+        first = first._replace(hint=f"{first.hint} ({first.tensor} only)")
+    return first.text(glob=_as_glob(first.tensor))
 
 
 def _as_glob(name: str | None) -> str | None:

@@ -1,4 +1,5 @@
 import io
+import shlex
 
 import numpy as np
 import pytest
@@ -87,3 +88,37 @@ def test_wrong_usage_shows_a_way_forward(text, arguments, said):
 def test_help_begins_with_a_commands_own_flags(text, command):
     own, _, shared = text(command, "--help").out.partition("Options:")[2].partition("\n\n")
     assert "--" in own and "--format" in shared and "--threads" not in own
+
+
+def failures_in(outcome):
+    return [line for line in outcome.out.splitlines() if line.startswith("fail ")]
+
+
+def test_a_finding_names_its_file_only_if_there_are_several(text):
+    np.savez("a.npz", w=[np.nan])
+    np.savez("b.npz", w=[1.0])
+    assert failures_in(text("scan", "a.npz"))[0].startswith("fail  w: ")
+    assert failures_in(text("scan", "a.npz", "b.npz"))[0].startswith("fail  a.npz: w: ")
+
+
+def test_the_flag_that_is_offered_for_a_family_accepts_all_of_it(text):
+    np.savez("m.npz", **{f"layers.{i}.weight": [np.nan if i < 5 else np.inf] for i in range(10)})
+    offered = [word for line in failures_in(text("scan", "m.npz")) for word in shlex.split(line)[-2:]]
+    assert len(offered) == 4
+    assert text("scan", "m.npz", *offered).code == 0
+
+
+def test_advice_that_fits_one_of_a_family_says_so(text):
+    np.savez("a.npz", **{f"layers.{i}.weight": [1 + 10.0**-i, 5] for i in range(1, 6)})
+    np.savez("b.npz", **{f"layers.{i}.weight": [1.0, 5] for i in range(1, 6)})
+    [failure] = failures_in(text("diff", "a.npz", "b.npz"))
+    assert "(layers.1.weight only)" in failure
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"), [([], "Tolerance: none"), (["--atol", "0.25"], "Tolerance: atol 0.25 and rtol 0")]
+)
+def test_a_failed_diff_shows_its_tolerance(text, flags, said):
+    np.save("a.npy", [1.0])
+    np.save("b.npy", [2.0])
+    assert said in text("diff", "a.npy", "b.npy", *flags).out

@@ -28,6 +28,7 @@ _FAMILY_COLUMNS = [
     Column("bits", drop_order=1),
     Column("matched", left=True, drop_order=3),
 ]
+_DEFAULT_LIMIT = "none, but for the rounding between two types"
 _COLUMNS = [
     Column("tensor", left=True),
     Column("shape", left=True, drop_order=2),
@@ -85,9 +86,20 @@ def coverage(report: Report[Diff], compared: Sequence[Compared]) -> Page:
             else []
         ),
         dim(f"Compared {counts}{f' ({words.listing(types)})' if types else ''}"),
+        *([dim(f"Tolerance: {limits}")] if body.totals.different and (limits := _element_limits(compared)) else []),
         dim(f"A is {body.a}, B is {body.b}"),
         *([dim(f"Policy: {body.config}")] if body.config else []),
     ]
+
+
+def _element_limits(compared: Sequence[Compared]) -> str:
+    """The tolerances for single values. A limit on the relative L2 error is in the line of `_overall`."""
+    limits = (
+        f"atol {given.atol or 0:g} and rtol {given.rtol or 0:g}" if given.is_per_element else _DEFAULT_LIMIT
+        for given in dict.fromkeys(pair.tolerances for pair in compared)
+        if given.is_per_element or given.max_rel_l2 is None
+    )
+    return "; or ".join(dict.fromkeys(limits))
 
 
 def _overall(totals: DiffTotals, compared: Sequence[Compared]) -> str:

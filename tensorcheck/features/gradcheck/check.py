@@ -69,6 +69,7 @@ def _check_second_order(
     second = _check(first.name, Problem(BackwardFunction(function, cotangents)), reference_backward, request)
     return second._replace(
         order=2,
+        is_zero=first.is_zero,
         message=second.message and f"the first derivative is right, but not the second: {second.message}",
         checked=first.checked,
         left_out=first.left_out,
@@ -135,7 +136,7 @@ def _check_derivative(
     if reference:
         result = compare_with_reference(result, analytic, reference, random, request)
     else:
-        result = compare_with_differences(result, ColumnChecker(analytic, random, request))
+        result = compare_with_differences(result, ColumnChecker(analytic, random, request), request.progress)
     if not problem.has_gradient and result.verdict != "fail":
         return result.inconclusive("no output has a gradient: all are detached, or marked as not differentiable")
     if not consistency or not try_variations:

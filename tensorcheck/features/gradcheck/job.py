@@ -36,7 +36,7 @@ def run(request: Request, runtime: Runtime) -> Report[Gradchecks]:
         return Report("gradcheck", Gradchecks(checks=[], ops=ops), view=VIEW)
     policy = request.policy()
     try:
-        checks = _run_checks(request, runtime)
+        checks = _run_checks(replace(request, progress=runtime.engine.progress), runtime)
     except UserCodeError as error:
         if not isinstance(request.fn, str):  # A Python caller gets the exception itself.
             raise

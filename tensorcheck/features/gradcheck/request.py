@@ -9,6 +9,7 @@ from tensorcheck.arrays.autodiff.expression import Expression
 from tensorcheck.core.errors import UsageError
 from tensorcheck.features.gradcheck.results import Mode
 from tensorcheck.inspection.input_specs import ArrayFlags
+from tensorcheck.measure import Progress
 from tensorcheck.policy.flags import check_limits
 
 Function = Callable[..., Any] | str  # The command line gives a string, FILE.py:NAME, which the job imports.
@@ -32,6 +33,7 @@ class Request(ArrayFlags):
     atol: float = 0.0
     rtol: float = 0.0
     listing: bool = False  # --list
+    progress: Progress = field(default_factory=Progress)  # The job sets it to that of its runtime.
 
     def __post_init__(self) -> None:
         needs_inputs = self.expr is not None or self.fn is not None

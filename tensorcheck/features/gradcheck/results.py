@@ -47,6 +47,7 @@ class Check(NamedTuple):
     checked: Sequence[str] = ()
     left_out: Sequence[LeftOut] = ()
     notes: Sequence[str] = ()
+    is_zero: bool = False  # Whether it passed with a Jacobian of zeros, in which no wrong factor can show.
 
     def failing(self, message: str, cause: str | None = None) -> "Check":
         return self._replace(verdict="fail", message=message, cause=cause)

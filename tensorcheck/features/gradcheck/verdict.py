@@ -13,6 +13,7 @@ from tensorcheck.features.gradcheck.flat_arrays import Part
 from tensorcheck.features.gradcheck.problem import Problem
 from tensorcheck.features.gradcheck.results import Check, Method
 from tensorcheck.features.gradcheck.search import MAX_SUSPECTS, SuspectSearch
+from tensorcheck.measure import Progress
 
 _MAX_JACOBIAN_INPUTS = 1200  # The whole Jacobian is compared up to this many input elements,
 _MAX_JACOBIAN_OUTPUTS = 4096  # and this many output elements. Each of either costs a few calls.
@@ -30,35 +31,44 @@ _MAX_COLUMN_RATIO = 10  # A column is resolved as if it were at most this many t
 _MAX_PROJECTION_NOISE = 0.03  # Projections say nothing if their noise exceeds this share of the gradient's norm.
 
 
-def compare_with_differences(result: Check, checker: ColumnChecker) -> Check:
+def compare_with_differences(result: Check, checker: ColumnChecker, progress: Progress) -> Check:
+    progress.begin(f"Checking {result.name}", checker.problem.x.size, in_bytes=False)
+    try:
+        return _compare(result, checker, progress)
+    finally:
+        progress.end()
+
+
+def _compare(result: Check, checker: ColumnChecker, progress: Progress) -> Check:
     problem = checker.problem
     method: Method
     searches: list[SuspectSearch] = []
     if problem.x.size <= _MAX_JACOBIAN_INPUTS and problem.y.size <= _MAX_JACOBIAN_OUTPUTS:
         if isinstance(checker.analytic, ReverseJacobian):
             checker.analytic.compute_all_rows()
-        method, columns = "jacobian", _check_every_column(checker)
+        method, columns = "jacobian", _check_every_column(checker, progress)
     elif problem.x.size <= _MAX_COLUMNS:
-        method, columns = "columns", _check_every_column(checker)
+        method, columns = "columns", _check_every_column(checker, progress)
     else:
         searches = [SuspectSearch(checker, part) for part in problem.inputs.parts if part.size > MAX_SUSPECTS]
         method = "diagonal" if all(search.is_elementwise for search in searches) else "projections"
-        columns = _check_suspects(checker, searches)
+        columns = _check_suspects(checker, searches, progress)
     return _verdict(result._replace(method=method), checker.analytic, columns, searches)
 
 
-def _check_every_column(checker: ColumnChecker) -> list[Column]:
+def _check_every_column(checker: ColumnChecker, progress: Progress) -> list[Column]:
     columns, wrong_count, size = [], 0, checker.problem.x.size
     for position in range(size):
         column = checker.fast_check(position) if size > _MAX_WITHOUT_FAST_CHECK else None
         columns.append(column or checker.full_check(position))
         wrong_count += columns[-1].is_wrong
+        progress.advance(1)
         if min(wrong_count, checker.noise_measurements) >= _ENOUGH_WRONG_COLUMNS:
             break
     return columns
 
 
-def _check_suspects(checker: ColumnChecker, searches: Sequence[SuspectSearch]) -> list[Column]:
+def _check_suspects(checker: ColumnChecker, searches: Sequence[SuspectSearch], progress: Progress) -> list[Column]:
     """Checks each input's suspects. If none is wrong, also checks its first, its last and a few random elements."""
     parts, search_of = checker.problem.inputs.parts, {search.part: search for search in searches}
     sample_size = max(_MIN_SAMPLED_COLUMNS, _SAMPLED_COLUMNS // len(parts))
@@ -70,6 +80,7 @@ def _check_suspects(checker: ColumnChecker, searches: Sequence[SuspectSearch]) -
         if search and not any(column.is_wrong for column in checked):
             sample = checker.random.choice(part.size, _MIN_SAMPLED_COLUMNS if search.is_elementwise else sample_size)
             columns += _check_until_wrong(checker, dict.fromkeys(positions[offset] for offset in (*sample, 0, -1)))
+        progress.advance(part.size)
     return columns
 
 
@@ -107,7 +118,7 @@ def _verdict(
             f"At these inputs, no output depends on {words.listing(unused)}. "
             "If a factor starts at zero, as LoRA's B does, give it other values"
         )
-    return result._replace(verdict="pass")
+    return result._replace(verdict="pass", is_zero=len(unused) == len(analytic.typical_slopes))
 
 
 def _max_error(columns: Sequence[Column]) -> float:

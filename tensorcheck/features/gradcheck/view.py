@@ -17,6 +17,8 @@ def summary(report: Report[Gradchecks]) -> str:
     body = report.body
     if body.ops is not None:
         return words.count(len(body.ops), "op")
+    if body.checks and all(check.verdict == "pass" and check.is_zero for check in body.checks):
+        return "the gradient is rightly zero at these inputs, so a wrong factor could not show. Try other inputs"
     if len(body.checks) == 1:
         return _SUMMARIES[body.checks[0].verdict]
     verdicts = Counter[str](check.verdict for check in body.checks)

@@ -14,8 +14,10 @@ def summary(report: Report[Scan]) -> str:
     totals, failures = report.body.totals, report.failures
     bad = {(finding.file, finding.tensor) for finding in failures if finding.rule is NONFINITE}
     parts = [f"NaN or Inf in {len(bad):,} of {words.count(totals.tensors, 'tensor')}"] if bad else []
-    if others := len(failures) - len(bad):
-        parts.append(f"{words.count(others, 'other check' if bad else 'check')} failed")
+    if spreading := sum(finding.rule.name == "spreading" for finding in failures):
+        parts.append(f"gaps spread over time in {words.count(spreading, 'tensor')}")
+    if others := len(failures) - len(bad) - spreading:
+        parts.append(f"{words.count(others, 'other check' if parts else 'check')} failed")
     if report.accepted and not parts:
         parts = ["nothing new"]
     if not (parts or totals.tensors or report.errors):

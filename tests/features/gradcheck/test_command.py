@@ -1,6 +1,12 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from tensorcheck.features.gradcheck import job
+from tensorcheck.features.gradcheck.request import Request
+from tensorcheck.measure import Progress
+from tensorcheck.runtime import Runtime
 
 OPS = """
 import numpy as np
@@ -75,3 +81,28 @@ def test_habits_from_elsewhere_get_a_hint(text, typed, meant):
 
 def test_a_matrix_is_shown_in_rows(text):
     assert "[ 1,  2]\n  [30,  4]" in text("eval", "x", "--input", "x=[[1,2],[30,4]]").out
+
+
+@pytest.mark.parametrize(("values", "is_zero"), [("[-1,-2]", True), ("[-1,2]", False)])
+def test_the_headline_says_when_the_whole_jacobian_is_zero(text, cli, values, is_zero):
+    arguments = "gradcheck", "--expr", "relu(x)", "--input", f"x={values}"
+    assert ("a wrong factor could not show" in text(*arguments).out.splitlines()[0]) == is_zero
+    assert cli(*arguments).report["checks"][0]["is_zero"] == is_zero
+
+
+@pytest.mark.parametrize("size", [6, 30_000])
+def test_progress_runs_from_no_element_to_all(size):
+    class Recorded(Progress):
+        def begin(self, label, total, *, in_bytes=True):
+            self.left = total
+
+        def advance(self, amount):
+            self.left -= amount
+
+        def end(self):
+            ends.append(self.left)
+
+    ends = []
+    with Runtime(progress=Recorded()) as runtime:
+        assert job.run(Request(fn=np.sin, vjp=lambda g, x: g * np.cos(x), specs=[f"x=randn:{size}"]), runtime).ok
+    assert set(ends) == {0}

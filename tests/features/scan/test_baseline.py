@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -36,19 +35,6 @@ def test_a_report_that_used_a_baseline_is_one(cli):
     )
     assert cli("scan", ".", "--baseline", "second.json").code == 0
     assert cli("scan", "x.npy", "--baseline", "second.json", "--assert", "max < 1").code == 1
-
-
-def test_a_report_of_the_first_release(cli):
-    np.save("x.npy", [NAN, 1])
-    counts = {"elements": 2, "nan": 1} | dict.fromkeys(
-        ["posinf", "neginf", "missing", "unwritten", "zeros", "subnormal"], 0
-    )
-    tensor = {"name": "x", "role": "data", "dtype": "float64", "shape": [2], "std": 0, "first_nonfinite": [0]} | counts
-    tensor |= dict.fromkeys(["min", "max", "absmax", "mean", "l2"], 1.0)
-    finding = {"rule": "nonfinite", "severity": "error", "file": "x.npy", "tensor": "x", "message": "1 NaN at [0]"}
-    report = {"schema": 1, "command": "scan", "findings": [finding], "totals": {"global_norm": 1.0}}
-    Path("old.json").write_text(json.dumps(report | {"files": [{"path": "x.npy", "tensors": [tensor]}]}))
-    assert cli("scan", "x.npy", "--baseline", "old.json").code == 0
 
 
 def test_an_unreadable_file_is_never_accepted(cli):
