@@ -10,4 +10,4 @@ rm -f tensorcheck/arrays/numerics/*.so
 CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" python setup.py -q build_ext --inplace
 export LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc
 python -m tensorcheck --version | grep native
-python -m pytest -qs tests/numerics tests/api
+python -m pytest -qs tests/arrays/numerics tests/api

@@ -111,9 +111,8 @@ with torch.no_grad():
         assert list(saved) == [f"{name}@{step}" for step in (1, 2) for name in [*range(12), "Sequential"]]
         assert np.array_equal(saved["11@2"], np.load("step2.npy"))
     for name, arguments in ("a", ["bfloat16", "1.5"]), ("b", ["float32", "1"]):
-        assert by_command(text, f"--dump={name}.{extension}", arguments=arguments)[1]["written"] == [
-            f"{name}.{extension}"
-        ]
+        code, report = by_command(text, f"--dump={name}.{extension}", arguments=arguments)[:2]
+        assert (code, report["written"]) == (0, [f"{name}.{extension}"])
     outcome = cli("diff", f"a.{extension}", f"b.{extension}", "--sort=file", "--max-rel-l2=0.03")
     assert outcome.report["findings"][0]["tensor"] == "9" and len(outcome.report["tensors"]) == 13
 

@@ -11,6 +11,7 @@ from tensorcheck.core.dtypes import FLOAT32, FLOAT64, Array
 from tensorcheck.core.errors import WriteError, cause_of
 from tensorcheck.core.source import Derived, Fetcher
 from tensorcheck.core.tensor import Tensor
+from tensorcheck.files.formats import writer_of
 from tensorcheck.files.formats.common.sinks import scratch_beside
 from tensorcheck.files.formats.common.strided import Strided
 from tensorcheck.inspection import saving
@@ -29,6 +30,8 @@ class Dump:
         self.path, self.steps, self.force = path, steps, force
         with runtime.files.in_use():
             self._format = saving.format_for(path, force=force)
+        # The dump is written while Python exits. If h5py is first imported then, it misses its cleanup, and crashes.
+        writer_of(self._format)
         self._open = ExitStack()
         try:
             self._spool = self._open.enter_context(scratch_beside(path))
