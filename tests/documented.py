@@ -1,5 +1,6 @@
 """Runs the examples of a page of the docs, in a copy of the repository's samples."""
 
+import doctest
 import re
 import shlex
 import shutil
@@ -11,6 +12,7 @@ from tensorcheck.cli import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+CUT = "[…]\n"  # Ends an example that shows only the start of the output.
 
 
 def examples(page):
@@ -18,7 +20,7 @@ def examples(page):
 
 
 def needs_peers(example):
-    return any(word in example for word in ("train.py", "siamese", "import torch"))
+    return any(word in example for word in ("train.py", "siamese", "import torch", "timeline run", "bad-step"))
 
 
 def run(kind, example, text):
@@ -27,9 +29,15 @@ def run(kind, example, text):
         Path("tensorcheck.toml").write_text(example)
     elif kind == "python":
         exec(example, {})
+    elif kind == "pycon":
+        assert not doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(example, {}, "", "", 0)).failed
     elif kind == "console":
-        command, _, shown = example.partition("\n")
-        assert _command(shlex.split(command)[2:], text)[1] == shown
+        *preparations, last = example.removeprefix("$ ").split("\n$ ")
+        for line in preparations:
+            _run_line(line, text)
+        command, _, shown = last.partition("\n")
+        printed = _command(shlex.split(command)[1:], text)[1]
+        assert printed.startswith(shown.removesuffix(CUT)) if shown.endswith(CUT) else printed == shown
     elif kind == "sh":
         for line in example.splitlines():
             _run_line(line, text)

@@ -67,10 +67,13 @@ SEEDS = {
 
 
 def scan_bytes(data, path):
-    """Any bytes give a report in strict JSON, whose errors are worded by us."""
     with open(path, "wb") as file:
         file.write(data)
-    report = tc.scan(path)
+    return check_report(tc.scan(path))
+
+
+def check_report(report):
+    """Any bytes give a report in strict JSON, whose errors are worded by us."""
     json.dumps(report.to_dict(), allow_nan=False)
     for error in report.errors:
         assert not error.message.startswith(READER_FAILED), error

@@ -8,13 +8,20 @@ import tensorcheck
 from tensorcheck.cli import COMMANDS
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", documented.PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, text):
     for kind, example in documented.examples(page):
         if not documented.needs_peers(example):
             documented.run(kind, example, text)
-    for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
-        assert (page.parent / target).exists()
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
 
 
 def test_every_public_name_is_documented():

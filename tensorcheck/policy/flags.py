@@ -91,10 +91,10 @@ def conditions(given: Texts) -> list["Condition"]:
 
 
 def check_limits(**limits: float | None) -> None:
-    """Raises UsageError if a limit is negative, infinite or NaN."""
+    """Raises UsageError if a limit is no number, or is negative, infinite or NaN."""
     for name, limit in limits.items():
-        if limit is not None and not 0 <= limit < math.inf:
-            raise UsageError(f"{name} must be finite, and 0 or more, not {limit!r}")
+        if limit is not None and (isinstance(limit, str) or not 0 <= limit < math.inf):
+            raise UsageError(f"{name} must be a finite number, 0 or more, not {limit!r}")
 
 
 def _nearest_policy_file() -> str | None:

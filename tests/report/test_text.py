@@ -98,6 +98,7 @@ def test_a_finding_names_its_file_only_if_there_are_several(text):
     np.savez("a.npz", w=[np.nan])
     np.savez("b.npz", w=[1.0])
     assert failures_in(text("scan", "a.npz"))[0].startswith("fail  w: ")
+    assert failures_in(text("clip", "a.npz", "--norm", 1))[0].startswith("fail  w: ")
     assert failures_in(text("scan", "a.npz", "b.npz"))[0].startswith("fail  a.npz: w: ")
 
 

@@ -83,14 +83,21 @@ NO_GRADIENT = Rule(
 )
 
 
-def _when(traced: Traced) -> str:
+def _is_plain_arithmetic(traced: Traced) -> bool:
+    """Whether nothing shows that the program has passes and steps. Then those words would only puzzle."""
+    sighting, birth = traced.sighting, traced.sighting.trail.birth
+    is_in_model = birth.phase != "forward" or birth.site.module or traced.step or sighting.step
+    return not is_in_model and sighting.where in (Where.PRINTED, Where.SAVED, Where.INTEGER, Where.EXCEPTION)
+
+
+def _when(traced: Traced) -> list[str]:
     trail = traced.sighting.trail
-    parts = [f"at step {traced.step}"]
+    parts = [] if _is_plain_arithmetic(traced) else [f"at step {traced.step}"]
     if trail.birth.iteration:
         parts.append(f"in iteration {', '.join(map(str, trail.birth.iteration))} of a compiled loop")
     if trail.sample is not None:
         parts.append(f"in sample {trail.sample} of the batch")
-    return ", ".join(parts if traced.rank is None else [*parts, f"on rank {traced.rank}"])
+    return parts if traced.rank is None else [*parts, f"on rank {traced.rank}"]
 
 
 @check(Traced)
@@ -99,6 +106,7 @@ def origin_of_nonfinite(traced: Traced, policy: Policy) -> Iterator[Finding]:
     kind, module = KIND_NAMES[birth.kind], f" in module {birth.site.module}" if birth.site.module else ""
     if called := enclosing_function(birth):
         module = f" within {called}{module}"
+    phase = "" if birth.phase == "input" or _is_plain_arithmetic(traced) else f", in {_PHASES[birth.phase]}"
     if birth.cause is Cause.RECEIVED:
         origin = f"{kind} comes through {birth.op} from a rank whose own report has the origin"
     elif birth.cause is Cause.UNKNOWN:
@@ -106,11 +114,11 @@ def origin_of_nonfinite(traced: Traced, policy: Policy) -> Iterator[Finding]:
     elif birth.phase == "input":
         origin = f"{kind} comes from outside ({birth.op}){module}"
     elif birth.cause is Cause.OVERFLOW:
-        origin = f"{birth.op} overflows {birth.dtype}{module}, in {_PHASES[birth.phase]}"
+        origin = f"{birth.op} overflows {birth.dtype}{module}{phase}"
     else:
-        origin = f"{birth.op} makes {kind}{module}, in {_PHASES[birth.phase]}"
+        origin = f"{birth.op} makes {kind}{module}{phase}"
     count = f"{birth.bad:,} of {words.count(birth.size, 'value')}"
-    message = f"{origin}, {_when(traced)}: {call_of(birth)}, {count}. It {outcome_of(traced.sighting)}"
+    message = f"{', '.join([origin, *_when(traced)])}: {call_of(birth)}, {count}. It {outcome_of(traced.sighting)}"
     warning = SWALLOWED if traced.sighting.where is Where.NOWHERE else ESCAPE
     rule = HARM if traced.severity == "error" else warning
     yield rule.finding(traced.file, None, message, line=traced.line)

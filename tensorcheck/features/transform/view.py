@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import TypeVar
 
 from tensorcheck.core import words
+from tensorcheck.core.findings import Fate
 from tensorcheck.features.transform.results import (
     CastTensor,
     ClampedTensor,
@@ -53,7 +54,10 @@ def summary(report: Report[PipelineResult]) -> str:
 
 def coverage(report: Report[PipelineResult]) -> Page:
     totals, files = report.body.totals, report.body.files
-    return [checked_line(totals, files)] if totals and files else []
+    if totals and files:
+        return [checked_line(totals, files)]
+    paths = {item.file for item in report.inventory if item.fate is Fate.CHECKED}
+    return [dim(f"Read {paths.pop() if len(paths) == 1 else words.count(len(paths), 'file')}")] if paths else []
 
 
 def details(report: Report[PipelineResult], options: ViewOptions) -> Page:
