@@ -1,6 +1,6 @@
 """Tells whether the numbers in tensors and tensor files are healthy."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each name is imported on first use, so that importing this package costs nothing.
 _HOMES = {

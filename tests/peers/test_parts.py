@@ -173,7 +173,8 @@ def test_every_form_of_link_in_a_web_listing_is_followed(cli, web):
 def test_names_and_folders_on_the_web_are_those_on_disk(cli, web):
     zarr.open_group("s.zarr", mode="w").create_array("a b", data=GOOD)
     zarr.open_group("s.zarr").create_array(".cache", data=GOOD)
-    assert cli("diff", "s.zarr", f"{web.url}/s.zarr").totals == {"tensors": 2, "elements": 3200, "different": 0}
+    totals = cli("diff", "s.zarr", f"{web.url}/s.zarr").totals
+    assert (totals["tensors"], totals["elements"], totals["different"]) == (2, 3200, 0)
     for step in (1, 2):
         os.makedirs(f"run/checkpoint-{step}")
         np.save(f"run/checkpoint-{step}/w.npy", GOOD)

@@ -74,7 +74,12 @@ def test_an_old_pytorch():
 
 def test_ctrl_c_gives_the_report_so_far():
     Path("s.py").write_text("import torch, time\ntorch.ones(1).neg().sqrt().item()\nprint(flush=True)\ntime.sleep(99)")
-    process = subprocess.Popen([*TRACE, "s.py"], stdout=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        [*TRACE, "s.py"],
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
+    )
     process.stdout.readline()
     process.send_signal(signal.SIGINT)
     out, _ = process.communicate()
