@@ -76,7 +76,7 @@ assume_dtype = click.option(
 as_stored = click.option("--as-stored", is_flag=True, help="Do not decode quantized or packed values.")
 force = click.option("--force", is_flag=True, help="Replace an output that exists.")
 allow_fill = click.option(
-    "--allow-fill/--no-allow-fill", default=None, help="Accept NaN or Inf that is a declared fill value."
+    "--allow-fill/--no-allow-fill", default=None, help="Accept NaN where it is the declared fill value."
 )
 # The fields of SelectingFlags, and the settings of the Runtime.
 selection = together(

@@ -21,7 +21,11 @@ from tensorcheck.runtime import Runtime
 @reporting
 @click.command("timeline", short_help="Find when and where a run went wrong, and which checkpoint is safe.")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=options.PATH)
-@click.option("--axis", metavar="AXIS", help="Each index of this axis is a step: a number, or a dimension's name.")
+@click.option(
+    "--axis",
+    metavar="AXIS",
+    help="Each index of this axis is a step: a number, or a dimension's name. For one file, time by default.",
+)
 @click.option("--assert", "assert_", type=options.CONDITION, multiple=True, help="Fail unless it holds at every step.")
 @click.option("--plot", "plot_path", type=click.Path(dir_okay=False), help="Draw the norms into a .png, .svg or .pdf.")
 @options.allow_fill

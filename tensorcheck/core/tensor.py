@@ -188,6 +188,7 @@ class TensorFile:
     subclasses: dict[str, str] = field(default_factory=dict)  # By name, the class of each PyTorch tensor subclass.
     ties: dict[str, str] = field(default_factory=dict)  # Maps each tied name that was not saved to the name that was.
     labels: Callable[[], Mapping[str, Labels]] = dict  # Reads the Labels of every array and group, by name.
+    modules: Callable[[], Mapping[str, str]] = dict  # Reads in which module a graph uses each stored weight.
     is_outdated: bool = False  # Whether `tensors` no longer matches the file, as after --decode.
 
     @property

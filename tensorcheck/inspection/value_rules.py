@@ -47,6 +47,8 @@ def nonfinite(bad: NonFinite, policy: Policy) -> Iterator[Finding]:
         hint = "It has only one step, which proves no fixed mask"
     elif bad.selected.tensor.nan_is_fill and "nan" in bad.kinds:
         hint = "NaN is its declared fill value: if these are gaps and not a blow-up, pass --allow-fill"
+        if bad.selected.tensor.gap_axis is None and len(bad.selected.tensor.dimensions) > 1:
+            hint += ". No dimension is known to be time. If one is, `timeline --axis NAME` tells a mask from a blow-up"
     elif bad.stage == "scale":
         hint = "Find the cause, or leave the tensor out with --exclude"
     elif bad.kinds == ("-inf",) and not scale:

@@ -103,3 +103,21 @@ def test_a_mask_excuses_no_inf(cli):
     with h5py.File("t.h5", "a") as file:
         file["t"][:, 0, 3] = np.inf
     assert cli("scan", "t.h5").code == 1
+
+
+def test_timeline_follows_the_time_axis_of_a_single_file(cli):
+    with h5py.File("run.h5", "w") as file:
+        file["u"] = np.random.default_rng(0).normal(size=(12, 5)) * 10.0 ** np.arange(12)[:, None]
+        file["u"].dims[0].label, file["u"].dims[1].label = "time", "x"
+    outcome = cli("timeline", "run.h5")
+    assert (outcome.code, len(outcome.report["checkpoints"])) == (1, 12)
+    assert "blow-up" in outcome.rules
+
+
+def test_a_mask_along_an_unknown_axis_gets_advice_that_hides_no_blow_up(cli):
+    with h5py.File("run.h5", "w") as file:
+        file["u"] = np.tile([np.nan, 1.0], (3, 1))
+        file["u"].attrs["_FillValue"] = np.nan
+        file["u"].dims[0].label, file["u"].dims[1].label = "t", "x"
+    assert "timeline --axis NAME" in cli("scan", "run.h5").said
+    assert cli("timeline", "run.h5", "--axis", "t").code == 0

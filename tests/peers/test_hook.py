@@ -7,6 +7,8 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas
+import tifffile
 import yaml
 import zarr
 
@@ -35,5 +37,7 @@ def test_good_commits_pass_and_bad_ones_do_not():
         zarr.save_array(f"{name}.zarr", np.array([value, 2]))
     with h5py.File("bad.he5", "w") as file:
         file["x"] = [np.nan]
+    pandas.DataFrame({"x": [np.inf]}).to_parquet("bad.parquet")
+    tifffile.imwrite("bad.tif", np.float32([[np.nan, 1]]))
     assert hook_passes("good.npy", "good.zarr") and hook_passes("known.npy")
-    assert not any(map(hook_passes, ["bad.npy", "bad.zarr/c", "bad.he5"]))
+    assert not any(map(hook_passes, ["bad.npy", "bad.zarr/c", "bad.he5", "bad.parquet", "bad.tif"]))

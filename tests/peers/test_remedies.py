@@ -98,6 +98,12 @@ CASES = [
     ),
     (
         "where",
+        TORCH,
+        "learn(torch.where(w > 0, (w - 0.5) ** 0.3, 0).sum())",
+        "learn(torch.where(w > 0, torch.where(w > 0, w - 0.5, 1) ** 0.3, 0).sum())",
+    ),
+    (
+        "where",
         JAX,
         "print(jax.grad(lambda x: jnp.where(x > 0, jnp.log(x), 0).sum())(x))",
         "print(jax.grad(lambda x: jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), 0).sum())(x))",

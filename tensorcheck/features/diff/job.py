@@ -98,6 +98,7 @@ def _diff(a: Side, b: Side, policy: DiffPolicy, engine: Engine) -> Report[Diff]:
         [*mismatches, *compared, *doubts(compared), *settings, *_labels_to_compare(compared), *unused_rules], judging
     )
     notes += _coverage_notes((a, b), unpaired, mismatches, quantizations[0] | quantizations[1])
+    notes += _advice_on_folding(mismatches, a)
     if policy.match == "names":
         notes += prefix_advice(unpaired) or _advice_to_match_values(unpaired, compared)
     report = build_report(
@@ -151,6 +152,16 @@ def _advice_to_match_values(unpaired: Sequence[Unpaired], compared: Sequence[Com
     if len({each.is_reference for each in unpaired}) == 2:
         return [f"The names do not match. {advice}"]
     return [advice] if any(pair.cause and pair.cause.name in LAYOUTS for pair in compared) else []
+
+
+def _advice_on_folding(mismatches: Sequence[Unpaired], a: Side) -> list[str]:
+    lacks_batch_norm = any(each.is_reference and each.name.endswith(".running_var") for each in mismatches)
+    if not (lacks_batch_norm and any(file.format == "onnx" for file in a.inputs.files)):
+        return []
+    return [
+        "The exporter may have folded the batch norms into the convolutions, which changes their weights. "
+        "Then compare with a source that is folded too, as by torch.fx.experimental.optimization.fuse"
+    ]
 
 
 def _with_tolerances(pair: Compared, policy: DiffPolicy) -> Compared:

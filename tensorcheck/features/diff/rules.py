@@ -245,7 +245,8 @@ WRONG_ROWS = Rule("wrong-rows", Kind.FACT, "A tensor is within its L2 limit, but
 MISPLACED = Rule(
     "misplaced",
     Kind.FACT,
-    "A tensor is within its limit, but holds another's values, or has another layout than its family",
+    "A tensor is within its limit, but holds another's values, is used in another module, or has another layout than "
+    "its family",
 )
 
 
@@ -287,7 +288,7 @@ def relative_l2(pair: Compared, policy: Policy) -> Iterator[Finding]:
         )
         yield pair.finding(WRONG_ROWS, named.explained(message), is_asked_by_flag=by_flag)
     elif pair.cause and pair.cause.text and not (found.total or pair.share_lost_to_rounding > WIPED_SHARE):
-        message = f"that is a fault, though its error is only {error}"
+        message = f"that is a fault at any limit (the relative L2 error is {error})"
         yield pair.finding(MISPLACED, pair.explained(message), is_asked_by_flag=by_flag)
 
 

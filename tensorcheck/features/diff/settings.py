@@ -12,7 +12,6 @@ from tensorcheck.features.diff.rules import DifferentSetting
 from tensorcheck.inspection.inputs import Inputs
 from tensorcheck.policy import Tolerances
 
-MAX_REPORTED = 100  # A list of losses may differ in every number.
 # These only describe the quantization or the file.
 _LEFT_OUT = re.compile(
     r"(^|\.)((quantization|compression)(_config)?|_metadata)\.|(^|[._])(version|timestamp|saved_at|created_at)$"
@@ -28,7 +27,7 @@ def different_settings(a: Inputs, b: Inputs, other_side: str, tolerances: Tolera
         for key, value in own.settings.items():
             is_left_out = _LEFT_OUT.search(key) or (own.format == "gguf" and key.startswith(_LEFT_OUT_OF_GGUF))
             is_compared = key in theirs.settings and not is_left_out and a.selection.selects(key)
-            if is_compared and not _are_equal(value, theirs.settings[key], limits) and len(found) < MAX_REPORTED:
+            if is_compared and not _are_equal(value, theirs.settings[key], limits):
                 differing = DifferentSetting(own.path, key, value, theirs.settings[key], other_side)
                 found.setdefault((key, value, differing.b), differing)
     return list(found.values())

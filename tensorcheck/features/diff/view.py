@@ -41,7 +41,7 @@ _COLUMNS = [
 def view_of(compared: Sequence[Compared]) -> View:
     """The view of one diff. Its headline gives a tolerance, which the report's body does not hold."""
     return View(
-        partial(summary, worst_error=_worst_error(compared)),
+        partial(summary, worst_error=_worst_error(compared) + _layouts_undone(compared)),
         partial(coverage, compared=compared),
         partial(details, compared=compared),
     )
@@ -59,6 +59,12 @@ def _worst_error(compared: Sequence[Compared]) -> str:
         given, found = max(by_value, key=lambda item: item[1].absolute.error)
         return f"worst error {found.absolute.error:.3g}, within atol {given.atol or 0:g} and rtol {given.rtol or 0:g}"
     return f"worst relative L2 error {words.percent(max(each.relative_l2 for _, each in errors), 1)}, from rounding"
+
+
+def _layouts_undone(compared: Sequence[Compared]) -> str:
+    """Only the user knows whether the export's runtime expects these layouts, so the headline names them."""
+    steps = sorted({step for pair in compared for step in pair.steps})
+    return f"; layout: {', '.join(steps)}" if steps else ""
 
 
 def summary(report: Report[Diff], worst_error: str) -> str:
@@ -79,6 +85,10 @@ def coverage(report: Report[Diff], compared: Sequence[Compared]) -> Page:
     body = report.body
     counts = f"{words.count(body.totals.tensors, 'tensor')}, {words.count(body.totals.elements, 'value')}"
     types = sorted({" with ".join(entry.dtypes) for entry in body.tensors if len(set(entry.dtypes)) > 1})
+    has_both_limits = any(
+        pair.tolerances.is_per_element and pair.tolerances.max_rel_l2 is not None for pair in compared
+    )
+    limits = _element_limits(compared) if body.totals.different or has_both_limits else ""  # Else the headline has it.
     return [
         *(
             [line(_overall(body.totals, compared))]
@@ -86,7 +96,7 @@ def coverage(report: Report[Diff], compared: Sequence[Compared]) -> Page:
             else []
         ),
         dim(f"Compared {counts}{f' ({words.listing(types)})' if types else ''}"),
-        *([dim(f"Tolerance: {limits}")] if body.totals.different and (limits := _element_limits(compared)) else []),
+        *([dim(f"Tolerance: {limits}")] if limits else []),
         dim(f"A is {body.a}, B is {body.b}"),
         *([dim(f"Policy: {body.config}")] if body.config else []),
     ]
@@ -108,7 +118,7 @@ def _overall(totals: DiffTotals, compared: Sequence[Compared]) -> str:
     parts.append(f"{words.percent(totals.share_compared, 1)} of the values compared")
     in_a, in_b = totals.bits_per_weight
     if in_a and in_b and in_a != in_b:
-        parts.append(f"{in_a:.3g} bits for each weight, against {in_b:.3g}")
+        parts.append(f"{in_a:.3g} bits for each weight ({in_b:.3g} in B)")
     if limits := sorted({limit for pair in compared if (limit := pair.tolerances.max_rel_l2) is not None}):
         parts.append(f"limit {words.listing([words.percent(limit, 1) for limit in limits], last='or')} for each tensor")
     return f"Overall: {', '.join(parts)}"
@@ -123,8 +133,8 @@ def _families(compared: Sequence[Compared], options: ViewOptions) -> Page:
     """A row for each family of tensors, the worst first, if some family has several layers."""
     families = defaultdict(list)
     for pair in (pair for pair in compared if pair.difference and pair.a.tensor.role != "constant"):
-        has_layers = family_of(pair.name) != pair.name
-        families[family_of(pair.name if has_layers else pair.name_in_b)].append(pair)
+        with_layers = (name for name in (pair.name, pair.name_in_b) if family_of(name) != name)
+        families[family_of(next(with_layers, pair.name))].append(pair)
     is_matched = any(pair.layout for pair in compared)
     if all(len(pairs) == 1 for pairs in families.values()) or not (is_matched or relative_l2_of(compared)):
         return []

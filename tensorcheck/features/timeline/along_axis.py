@@ -20,6 +20,7 @@ from tensorcheck.features.timeline.series import Location
 from tensorcheck.files.formats.common.rules import NONFINITE, STOPS_EARLY, UNWRITTEN
 from tensorcheck.inspection import Scanned, coordinates, scan
 from tensorcheck.inspection.examine import Examined
+from tensorcheck.inspection.inputs import Inputs
 from tensorcheck.inspection.policy_rules import MatchedRule, MatchedTensor
 from tensorcheck.inspection.value_rules import LABELS, VALID_RANGE
 from tensorcheck.measure import Engine
@@ -30,6 +31,19 @@ from tensorcheck.report.entries import TensorEntry
 
 MAX_STEPS = 1_000_000  # The statistics of every step stay in memory, and each step is an entry of the report.
 _FIGURE_OF_KIND = {"nan": Figure.NAN, "+inf": Figure.POSINF, "-inf": Figure.NEGINF}
+
+
+def only_time_axis(inputs: Inputs) -> str | None:
+    """The name of a single file's time dimension, if that leaves no doubt what the steps are."""
+    in_time = [each.tensor for each in inputs.selected() if each.tensor.has_true_time_axis]
+    found = {
+        (each.dimensions[each.time_axis or 0], each.shape[each.time_axis or 0]) for each in in_time if each.dimensions
+    }
+    if len(inputs.files) != 1 or len(found) != 1:
+        return None
+    [(dimension, length)] = found
+    name = dimension.removeprefix("/")
+    return name if 1 < length <= MAX_STEPS and "/" not in name else None  # Groups may be steps themselves.
 
 
 class AxisGatherer(Gatherer):

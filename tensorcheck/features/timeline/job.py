@@ -9,7 +9,7 @@ from tensorcheck.core import locations, words
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.findings import Finding
 from tensorcheck.features.timeline import warning_signs
-from tensorcheck.features.timeline.along_axis import AxisGatherer
+from tensorcheck.features.timeline.along_axis import AxisGatherer, only_time_axis
 from tensorcheck.features.timeline.gather import Gatherer
 from tensorcheck.features.timeline.optimizer_state import Owner
 from tensorcheck.features.timeline.order import RunFiles, checkpoints_at, checkpoints_in_memory
@@ -36,10 +36,12 @@ def run(request: Request, runtime: Runtime) -> Report[Timeline]:
         files = checkpoints_at([locations.location(path) for path in paths], policy.selection.exclude_files)
     else:
         files = checkpoints_in_memory(request.source, has_step_axis=request.axis is not None)
-    if request.axis is None:
-        gatherer = Gatherer(policy, assertions, engine)
-    else:
-        gatherer = AxisGatherer(policy, assertions, engine, str(request.axis))
+    axis = request.axis
+    if axis is None and paths and len(files.checkpoints) == 1:
+        axis = only_time_axis(files.checkpoints[0].open(policy.selection, engine))
+    gatherer = (
+        Gatherer(policy, assertions, engine) if axis is None else AxisGatherer(policy, assertions, engine, str(axis))
+    )
     for checkpoint in files.checkpoints:
         gatherer.add(checkpoint, is_only_checkpoint=len(files.checkpoints) == 1)
         runtime.files.close_handles()  # A job that is still running must be able to free the disk of old checkpoints.

@@ -108,7 +108,10 @@ def grown_tensor(found: GrownTensor, policy: Policy) -> Iterator[Finding]:
 
 
 LAPSE = Rule(
-    "lapse", Kind.GUESS, "A tensor disappears, becomes all zero or loses values during a run, or is huge from the start"
+    "lapse",
+    Kind.GUESS,
+    "During a run, a tensor disappears or loses values, or a weight matrix becomes all zero. "
+    "Also when a tensor is huge from the start",
 )
 
 

@@ -53,7 +53,11 @@ def _is_hidden_by_where(sighting: Sighting) -> bool:
     birth = sighting.trail.birth
     if birth.phase == "forward":
         return any(hop.phase == "backward" for hop in sighting.trail.hops) and sighting.where is not Where.PRINTED
-    return birth.function == "div" and birth.operands[:1] in (["0.0"], ["-0.0"]) and birth.phase == "backward"
+    if birth.phase != "backward":
+        return False
+    if birth.function == "pow":  # Then the forward pass had a NaN too.
+        return birth.kind == "nan" and any(base.startswith("-") for base in birth.operands[:1])
+    return birth.function == "div" and birth.operands[:1] in (["0.0"], ["-0.0"])
 
 
 def _has_zero_operand(sighting: Sighting) -> bool:
@@ -62,6 +66,11 @@ def _has_zero_operand(sighting: Sighting) -> bool:
 
 def _is_root_of_a_negative(sighting: Sighting) -> bool:
     return [operand.startswith("-") for operand in sighting.trail.birth.operands] == [True, False]
+
+
+def _is_slope_at_zero(sighting: Sighting) -> bool:
+    """The gradient of a power's exponent takes the log of the base, and no epsilon helps a negative one."""
+    return sighting.trail.birth.cause is not Cause.OVERFLOW and sighting.trail.birth.function != "log"
 
 
 def _has_no_values(sighting: Sighting) -> bool:
@@ -176,7 +185,7 @@ REMEDIES = (
         "The derivative of a root or a norm is infinite at 0. Add an epsilon inside: sqrt(x + 1e-12)",
         _ROOTS,
         phase="backward",
-        only_if=lambda sighting: sighting.trail.birth.cause is not Cause.OVERFLOW,
+        only_if=_is_slope_at_zero,
     ),
     Remedy(
         "arc",

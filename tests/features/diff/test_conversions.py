@@ -276,3 +276,16 @@ def test_a_sequential_counts_its_activations():
     model = {f"{2 * i}.weight": w for i, w in enumerate(layers)}
     for order, status in ((0, 1, 2), "ok"), ((1, 0, 2), "failed"):
         assert by_values({f"Dense_{i}/kernel": layers[at].T for i, at in enumerate(order)}, model)["status"] == status
+
+
+def test_many_harmless_settings_hide_no_other(cli):
+    for folder, token, theta in ("a", 1, 1e4), ("b", 2, 5e5):
+        Path(folder).mkdir(), np.savez(f"{folder}/w.npz", w=np.ones(3))
+        Path(folder, "config.json").write_text(json.dumps({"suppress_tokens": [token] * 150, "rope_theta": theta}))
+    outcome = cli("diff", "a", "b")
+    assert (outcome.code, outcome.rules.count("setting")) == (1, 1)
+
+
+def test_the_headline_names_the_layouts(text):
+    np.savez("a.npz", **with_rotary()), np.savez("b.npz", **MODEL)
+    assert text("diff", "a.npz", "b.npz", "--match=values").out.splitlines()[0].endswith("; layout: rotary")

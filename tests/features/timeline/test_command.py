@@ -194,7 +194,7 @@ def test_an_axis_has_coordinates_and_may_go_on_in_another_file(cli):
         assert "first NaN at time=48 h, lat=-3, lon=42" in outcome.said
         assert (states(outcome), outcome.report["timeline"]["last_clean"]) == ("c" * 8 + "n" * 4, "part2.h5:time=42 h")
     assert [each["step"] for each in outcome.report["checkpoints"]] == list(range(12))
-    assert "--axis time" in cli("timeline", "part1.h5").report["notes"][0]
+    assert states(cli("timeline", "part2.h5")) == "ccnnnn"
     assert "The dimensions are time, lat and lon" in cli("timeline", "part1.h5", "--axis", "depth").said
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from tensorcheck.features.diff.families import Families, family_of
 from tensorcheck.features.diff.rules import Cause, Compared, Doubt
 from tensorcheck.features.diff.values.layouts import LAYOUTS, squeezed
+from tensorcheck.features.diff.values.modules import swapped_in_a_graph
 from tensorcheck.features.diff.values.sketch import Sketches
 
 _PARAMETER = re.compile(r"[./](weight|kernel|bias)$")
@@ -26,6 +27,7 @@ def with_inconsistencies(pairs: Sequence[Compared], sketches: Sketches) -> list[
         *_odd_in_a_family(measured, 1),
         *_odd_heads(measured),
         *_odd_biases(measured, sketches),
+        *swapped_in_a_graph(measured, sketches),
     )
     causes = {id(pair): cause for pair, cause in (*found, *_odd_on_their_own(measured))}
     return [pair._replace(cause=causes[id(pair)]) if id(pair) in causes else pair for pair in pairs]

@@ -55,6 +55,7 @@ class Node(NamedTuple):
     inputs: Sequence[str]
     outputs: Sequence[str]
     settings: Callable[[], Mapping[str, float]] = dict  # Reads its attributes that are single numbers.
+    module: Callable[[], str] = str  # Reads the path of the module that it was exported from, if that is known.
 
 
 class UseFinder:

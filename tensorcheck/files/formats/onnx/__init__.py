@@ -22,7 +22,7 @@ from tensorcheck.files.formats.common.graphs import UNUSED, GraphTensors, Node, 
 from tensorcheck.files.formats.common.members import open_part, referenced_path
 from tensorcheck.files.formats.common.protobuf import Message
 from tensorcheck.files.formats.common.strided import Packed, contiguous_source
-from tensorcheck.files.formats.onnx import markers
+from tensorcheck.files.formats.onnx import markers, modules
 from tensorcheck.files.formats.onnx.codes import QuantizedGraph, can_hold_codes, takes_codes
 from tensorcheck.files.formats.signatures import FileHead, kind_of_onnx_data
 from tensorcheck.files.storage import Bytes, Region
@@ -75,7 +75,7 @@ class _Graph:
 
 
 class _Node:
-    INPUTS, OUTPUTS, NAME, OP, ATTRIBUTES, DOMAIN = 1, 2, 3, 4, 5, 7
+    INPUTS, OUTPUTS, NAME, OP, ATTRIBUTES, DOMAIN, METADATA = 1, 2, 3, 4, 5, 7, 9
 
 
 class _Attribute:
@@ -87,7 +87,7 @@ class _Tensor:
     SHAPE, TYPE, SEGMENT, NAME, RAW, EXTERNAL, LOCATION = 1, 2, 3, 8, 9, 13, 14
     FLOATS, DOUBLES, INT32S, INT64S, UINT64S = 4, 10, 5, 7, 11
     VALUES, INDICES = 1, 2  # Of a sparse one.
-    KEY, VALUE = 1, 2  # Of an entry of EXTERNAL.
+    KEY, VALUE = 1, 2  # Of an entry of EXTERNAL, or of a node's METADATA.
 
 
 class _Sequence:  # From onnx-data.proto. An optional has the same fields.
@@ -157,6 +157,8 @@ class _Reader:
         for sparse in graph.messages(_Graph.SPARSE_INITIALIZERS):
             self.sparse(sparse, prefix + sparse.message(_Tensor.VALUES).text(_Tensor.NAME))
         constants |= self.nodes(graph, _Graph.NODES, prefix, users)
+        if not prefix:
+            self.file.modules = partial(modules.modules_of_weights, constants, users)
         if any(tensor.is_opaque for tensor in constants.values()):
             self.file.origin = [*(self.file.origin or ()), QuantizedGraph(constants, users)]
 
@@ -291,6 +293,7 @@ def _all_nodes(owner: Message, field: int, outputs: Collection[str]) -> Iterator
             list(node.texts(_Node.INPUTS)),
             list(node.texts(_Node.OUTPUTS)),
             partial(_settings_of, node),
+            partial(_module_of, node),
         )
         # These ops have no subgraphs, and a forest's attributes are slow to parse.
         if node.text(_Node.DOMAIN) == "ai.onnx.ml":
@@ -298,6 +301,12 @@ def _all_nodes(owner: Message, field: int, outputs: Collection[str]) -> Iterator
         for attribute in node.messages(_Node.ATTRIBUTES):
             for graph in _one_or_many(attribute, _Attribute.GRAPHS):
                 yield from _nodes_of_graph(graph)
+
+
+def _module_of(node: Message) -> str:
+    metadata = {each.text(_Tensor.KEY): each for each in node.messages(_Node.METADATA)}
+    scopes = metadata[modules.SCOPES_KEY].text(_Tensor.VALUE) if modules.SCOPES_KEY in metadata else ""
+    return modules.module_of_node(node.text(_Node.NAME), scopes)
 
 
 def _settings_of(node: Message) -> dict[str, float]:
