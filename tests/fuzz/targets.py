@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 import tensorcheck as tc
 from tensorcheck.core import locations
-from tensorcheck.features.timeline.step_names import parse_names
+from tensorcheck.features.timeline.step_names import UnclearOrder, parse_names
 from tensorcheck.files.formats.tensorflow import table
 
 TESTS = Path(__file__).parents[1]
@@ -36,7 +36,7 @@ def through_a_library(path):
 
 def in_text(seeds, parse):
     def consume(data):
-        with contextlib.suppress(tc.TensorcheckError):
+        with contextlib.suppress(tc.TensorcheckError, UnclearOrder):
             parse(data.decode(errors="replace"))
 
     return [seed.encode() for seed in seeds], consume

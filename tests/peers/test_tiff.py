@@ -72,3 +72,15 @@ def test_absent_tiles_hold_the_no_data_value():
     tiles, no_data = iter([np.ones((16, 16), "f4"), None]), (42113, "s", 0, "-3.4028235e38")
     tifffile.imwrite("a.tif", tiles, shape=(16, 32), dtype="f4", tile=(16, 16), compression="zlib", extratags=[no_data])
     assert tc.scan("a.tif").to_dict()["totals"]["missing"] == 256
+
+
+@pytest.mark.parametrize("pages", [2, 150])
+def test_pages_that_lead_in_a_circle_are_an_error(cli, pages):
+    tifffile.imwrite("a.tif", np.ones((pages, 2, 2), "f4"), photometric="minisblack", metadata=None)
+    with tifffile.TiffFile("a.tif") as tiff:
+        last, end = tiff.pages[-1].offset, tiff.pages.next_page_offset
+    with open("a.tif", "r+b") as file:
+        file.seek(end)
+        file.write(last.to_bytes(4, "little"))
+    outcome = cli("scan", "a.tif")
+    assert outcome.code == 2 and "corrupt TIFF" in outcome.said

@@ -198,7 +198,7 @@ def _by_varying_numbers(names: Sequence[str]) -> list[ParsedName]:
     number = re.compile(r"\d+" if _point_separates_rank(list(masked.values())) else _SIGNED_NUMBER)
     names_by_pattern: dict[str, list[str]] = {}
     for name in names:
-        names_by_pattern.setdefault(re.sub(r"#+", "#", number.sub("*", masked[name])), []).append(name)
+        names_by_pattern.setdefault(re.sub(r"#+", "#", number.sub("0", masked[name])), []).append(name)
     families = [_parse_family(family, number) for family in names_by_pattern.values()]
     by_name = dict(pair for family in families for pair in family)
     if len({len(parsed.sort_key) for parsed in by_name.values()}) > 1:

@@ -24,6 +24,7 @@ from tensorcheck.files.storage import Region
 from tensorcheck.files.storage.opened import kept_open
 
 _GDAL_NODATA, _LERC = 42113, 34887
+_SMALLEST_PAGE_BYTES = 6  # The count of its tags, and the offset of the next page.
 
 
 class _Complaints(logging.Handler):
@@ -56,7 +57,11 @@ def _all_series(region: Region) -> list[Any]:
     tifffile = extras.require("tifffile", "tiff", "TIFF", UnknownFormat)
     with _raising_what_is_logged():
         # An OME file may name other files. Each is checked on its own.
-        return list(tifffile.TiffFile(region.stream(), name="image.tif", size=region.size, _multifile=False).series)
+        tiff = tifffile.TiffFile(region.stream(), name="image.tif", size=region.size, _multifile=False)
+        with suppress(IndexError):  # tifffile would follow a chain of pages that leads in a circle for ever.
+            tiff.pages[min(region.size // _SMALLEST_PAGE_BYTES, limits.TENSORS)]
+            raise ReadError(f"corrupt TIFF file: its pages lead in a circle, or are over {limits.TENSORS:,}")
+        return list(tiff.series)
 
 
 def read(file: TensorFile, region: Region, options: ReadOptions) -> None:

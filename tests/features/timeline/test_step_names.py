@@ -59,6 +59,7 @@ def test_names_give_their_order(order):
         "jan_2020.nc feb_2020.nc",
         "a_1_500.pt a_1_1000.pt a_2_500.pt a_2_1000.pt",
         "loss0.5.pt loss0.25.pt",
+        "a_1_2.pt a_*_1.pt a_2_3.pt",
     ],
 )
 def test_an_order_is_never_guessed(names):

@@ -77,7 +77,11 @@ class Parquet(Table):
                 yield batch.column(0)
 
     def counts(self, leaf: Leaf, part: int) -> Counts | None:
-        chunk = _parquet_metadata(self.region).row_group(part).column(leaf.number)
+        metadata = _parquet_metadata(self.region)
+        chunk = metadata.row_group(part).column(leaf.number)
+        # pyarrow would abort the process when it decodes such statistics.
+        if chunk.physical_type != metadata.schema.column(leaf.number).physical_type:
+            raise ReadError("corrupt: a row group gives the column another type than the schema does")
         statistics = chunk.statistics
         return Counts(chunk.num_values, statistics.null_count > 0) if statistics and statistics.has_null_count else None
 
