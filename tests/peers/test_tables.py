@@ -155,11 +155,14 @@ def test_a_partitioned_folder_may_have_empty_parts(cli):
     assert cli("scan", "data").code == 1
 
 
-def test_a_row_group_of_another_type_is_an_error(cli):
+@pytest.mark.parametrize(
+    ("sound", "corrupt"),
+    [(b"\x1c\x15\x0a\x19", b"\x1c\x15\x02\x19"), (b"\x25\x02\x18\x01x", b"\x25\x00\x18\x01x")],
+    ids=["the row group says int32", "the schema says that there are no nulls"],
+)
+def test_metadata_on_which_pyarrow_would_abort_is_an_error(cli, sound, corrupt):
     pq.write_table(pa.table({"x": [1.0, None]}), "a.parquet", store_schema=False)
-    start_of_a_double_column = b"\x1c\x15\x0a\x19"  # In Thrift: a struct, whose first field is the type 5.
     data = Path("a.parquet").read_bytes()
-    assert data.count(start_of_a_double_column) == 1
-    Path("a.parquet").write_bytes(data.replace(start_of_a_double_column, b"\x1c\x15\x02\x19"))
-    outcome = cli("scan", "a.parquet")
-    assert outcome.code == 2 and "another type" in outcome.said
+    assert data.count(sound) == 1
+    Path("a.parquet").write_bytes(data.replace(sound, corrupt))
+    assert cli("scan", "a.parquet").code == 2

@@ -1,7 +1,9 @@
 """Tables as lists of parts that can be read on their own: Parquet's row groups, and Arrow's record batches."""
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -56,6 +58,25 @@ def _parquet_metadata(region: Region) -> Any:
         return pq.read_metadata(source)
 
 
+class _NoValues(io.RawIOBase):
+    """A file that stops its reader at the first read."""
+
+    class Asked(Exception):
+        pass
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._size
+
+    def read(self, size: int = -1) -> bytes:
+        raise self.Asked
+
+
 class Parquet(Table):
     def __init__(self, region: Region) -> None:
         metadata = _parquet_metadata(region)
@@ -78,8 +99,13 @@ class Parquet(Table):
 
     def counts(self, leaf: Leaf, part: int) -> Counts | None:
         metadata = _parquet_metadata(self.region)
+        # On corrupt metadata pyarrow's reader raises, but the calls below abort the process. So the reader goes first.
+        with suppress(_NoValues.Asked):
+            file = pq.ParquetFile(
+                _NoValues(self.region.size), metadata=metadata, buffer_size=_PAGE_BUFFER_BYTES, pre_buffer=False
+            )
+            next(file.reader.iter_batches(1, [part], [leaf.number], use_threads=False), None)
         chunk = metadata.row_group(part).column(leaf.number)
-        # pyarrow would abort the process when it decodes such statistics.
         if chunk.physical_type != metadata.schema.column(leaf.number).physical_type:
             raise ReadError("corrupt: a row group gives the column another type than the schema does")
         statistics = chunk.statistics
