@@ -125,7 +125,7 @@ def growth(folder, rounds):
         ("diff, n MiB of gzip columns against .npy", "diff @float32-{n}M-columns.h5 @float32-{n}M-wide.npy", 64),
         (
             "diff, sparse datasets of n chunks, in other places",
-            "diff @float32-{kib}K-{n}-sparse0.h5 @float32-{kib}K-{n}-sparse7.h5",
+            "diff @float32-{kib}K-{n}-sparse0.h5 @float32-{kib}K-{n}-sparse7.h5 --allow x:unwritten",
             1000,
         ),
     ]:
@@ -250,7 +250,11 @@ def trace(folder, rounds):
     for width, depth in (64, 2), (256, 4):
         printed = subprocess.check_output(peer("traced_step", str(width), str(depth), str(2 * rounds)))
         parameters, plain, *others = map(float, printed.split())
-        row(f"{parameters / 1e6:.1f}M", f"{plain * 1000:.0f} ms", *(f"{each / plain:.2f}×" for each in others))
+        row(
+            f"{parameters / 1e6:.1f}M, width {width}",
+            f"{plain * 1000:.0f} ms",
+            *(f"{each / plain:.2f}×" for each in others),
+        )
     heading("workload", "a plain step", "traced")
     for title, arguments in {
         "A NumPy heat solver, 512×512": ["heat_solver", "512"],
