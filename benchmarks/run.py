@@ -14,7 +14,7 @@ from harness import HERE, cost, free_port, heading, input_file, peer, race, rati
 
 
 def scan(folder, rounds):
-    heading("input", "time", "memory", "faster than the NumPy script", "over the floor")
+    heading("input", "time", "memory", "faster than the NumPy script")
     for title, name in {
         "2 GiB float32 .npy": "float32-2G.npy",
         "205 MiB of the same": "float32-205M.npy",
@@ -24,17 +24,15 @@ def scan(folder, rounds):
         "4 KB .npy": "float32-4K.npy",
     }.items():
         path = input_file(folder, name)
-        commands = {
-            "ours": tensorcheck("scan", path),
-            "numpy": peer("numpy_scan", path),
-            "floor": peer("floor", path),
-        }
-        ours, numpy, floor = race(commands, rounds).values()
-        row(title, *cost(ours), ratio(numpy, ours), ratio(ours, floor))
+        ours, numpy = race({"ours": tensorcheck("scan", path), "numpy": peer("numpy_scan", path)}, rounds).values()
+        row(title, *cost(ours), ratio(numpy, ours))
+    heading("start-up", "over the floor")
+    path = input_file(folder, "float32-4K.npy")
+    row("4 KB .npy", ratio(*race({"ours": tensorcheck("scan", path), "floor": peer("floor", path)}, rounds).values()))
 
 
 def types(folder, rounds):
-    heading("2 GiB", "time", "memory", "over the floor", "the same with AVX2 only")
+    heading("2 GiB", "over the floor", "the same with AVX2 only")
     for title, name in {
         "float32": "float32-2G.npy",
         "float64": "float64-2G.npy",
@@ -49,7 +47,7 @@ def types(folder, rounds):
         best = tensorcheck("scan", path)
         commands = {"best": best, "avx2": ["env", "TENSORCHECK_KERNEL=avx2", *best], "floor": peer("floor", path)}
         ours, avx2, floor = race(commands, rounds, failing=["best", "avx2"] if "nan" in name else []).values()
-        row(title, *cost(ours), ratio(ours, floor), ratio(avx2, floor))
+        row(title, ratio(ours, floor), ratio(avx2, floor))
 
 
 def quantized(folder, rounds):
