@@ -82,8 +82,15 @@ def numpy_type(kind: Any) -> np.dtype[Any] | None:
         return np.dtype(f"{'M' if pa.types.is_timestamp(kind) else 'm'}8[{kind.unit}]")
     if pa.types.is_date(kind):
         return np.dtype("M8[D]" if pa.types.is_date32(kind) else "M8[ms]")
-    is_number = pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)
-    return np.dtype(kind.to_pandas_dtype()) if is_number else None
+    if pa.types.is_boolean(kind):
+        return np.dtype(bool)
+    return _number_type(kind) if pa.types.is_floating(kind) or pa.types.is_integer(kind) else None
+
+
+def _number_type(kind: Any) -> np.dtype[Any]:
+    """pyarrow's own `to_pandas_dtype` needs pandas in older releases."""
+    letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
+    return np.dtype(f"{letter}{kind.bit_width // 8}")
 
 
 def as_numpy(values: Any) -> tuple[Array, Array | None]:
@@ -94,7 +101,7 @@ def as_numpy(values: Any) -> tuple[Array, Array | None]:
         values = values.cast(pa.uint8())
     elif pa.types.is_temporal(values.type):
         values = values.view(pa.int32() if values.type.bit_width == 32 else pa.int64())
-    raw = np.dtype(values.type.to_pandas_dtype())
+    raw = _number_type(values.type)
     if not len(values):
         return np.empty(0, raw), None
     numbers = np.frombuffer(values.buffers()[1], raw, len(values), values.offset * raw.itemsize)
