@@ -40,7 +40,9 @@ def test_the_same_report(cli, line, call):
     assert call().to_dict() == outcome.report
 
 
-@pytest.mark.parametrize("keywords", [{"forbid": "zeros"}, {"max_global_norm": -1}, {"assert_": "nope > 1"}])
+@pytest.mark.parametrize(
+    "keywords", [{"forbid": "zeros"}, {"max_global_norm": -1}, {"max_global_norm": "1"}, {"assert_": "nope > 1"}]
+)
 def test_a_bad_keyword_is_a_value_error(keywords):
     with pytest.raises(ValueError, match=r"zeros|-1|nope"):
         tc.scan([1.0], **keywords)

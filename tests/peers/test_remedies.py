@@ -206,3 +206,7 @@ def test_a_remedy(name, head, fault, cure):
 
 def test_no_advice_where_no_cure_is_known():
     assert assert_fails_at_its_origin(NUMPY + "print(special.gamma(x - 2))  # origin")["remedy"] is None
+
+
+def test_no_epsilon_is_advised_for_the_exponent_of_a_negative_base():
+    assert assert_fails_at_its_origin(TORCH + "learn((torch.tensor(-2.0) ** w).sum())  # origin")["remedy"] is None
