@@ -44,7 +44,7 @@ def test_the_same_report(cli, line, call):
     "keywords", [{"forbid": "zeros"}, {"max_global_norm": -1}, {"max_global_norm": "1"}, {"assert_": "nope > 1"}]
 )
 def test_a_bad_keyword_is_a_value_error(keywords):
-    with pytest.raises(ValueError, match=r"zeros|-1|nope"):
+    with pytest.raises(ValueError, match=r"zeros|-1|'1'|nope"):
         tc.scan([1.0], **keywords)
 
 
