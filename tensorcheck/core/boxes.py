@@ -11,6 +11,7 @@ from tensorcheck.core.dtypes import Array
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
+BoxKey = tuple[tuple[int, int], ...]  # A box that can be hashed, which slices cannot be before Python 3.12.
 
 # A block of this size is still in the CPU cache when the kernel reads it. Smaller blocks spend more of their time on
 # handing over the GIL.
@@ -173,3 +174,11 @@ def merged_ranges(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
         else:
             merged.append((start, stop))
     return merged
+
+
+def key_of(box: Box) -> BoxKey:
+    return tuple([(side.start, side.stop) for side in box])
+
+
+def of_key(key: BoxKey) -> Box:
+    return tuple(slice(*each) for each in key)

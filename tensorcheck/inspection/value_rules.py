@@ -16,6 +16,7 @@ from tensorcheck.policy import Policy, check
 
 LABELS = {"nan": "NaN", "+inf": "+Inf", "-inf": "-Inf"}
 
+NAN_FILL_HINT = "NaN is its declared fill value: if these are gaps and not a blow-up, pass --allow-fill"
 _NONFINITE_MESSAGES: dict[Stage, str] = {
     "stored": "{found}",
     "check": "{step} found {found}",
@@ -46,7 +47,7 @@ def nonfinite(bad: NonFinite, policy: Policy) -> Iterator[Finding]:
     if "nan" in bad.kinds and policy.has_fixed_mask(bad.selected) and bad.selected.tensor.shape[:1] <= (1,):
         hint = "It has only one step, which proves no fixed mask"
     elif bad.selected.tensor.nan_is_fill and "nan" in bad.kinds:
-        hint = "NaN is its declared fill value: if these are gaps and not a blow-up, pass --allow-fill"
+        hint = NAN_FILL_HINT
         if bad.selected.tensor.gap_axis is None and len(bad.selected.tensor.dimensions) > 1:
             hint += ". No dimension is known to be time. If one is, `timeline --axis NAME` tells a mask from a blow-up"
     elif bad.stage == "scale":

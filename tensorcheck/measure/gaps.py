@@ -11,7 +11,7 @@ import numpy as np
 from tensorcheck.arrays.numerics.decode import decode, is_missing
 from tensorcheck.core import boxes
 from tensorcheck.core.axes import MAX_AXIS_LENGTH
-from tensorcheck.core.boxes import Box, Shape
+from tensorcheck.core.boxes import Box, BoxKey, Shape
 from tensorcheck.core.dtypes import Array, DType
 from tensorcheck.core.source import Fetcher, Retiled
 from tensorcheck.core.tensor import Tensor
@@ -20,7 +20,6 @@ from tensorcheck.measure import read_block, read_blocks
 MIN_FIXED_STEPS, MIN_SPREADING_STEPS = 2, 3
 
 Event = tuple[int, Shape]  # A step, and a cell within it.
-Cells = tuple[tuple[int, int], ...]  # A box of cells, which can be a key.
 
 
 class Course(Enum):
@@ -54,7 +53,7 @@ class GapHistory:
     last_gain: int = -1  # The last step at which some cell gets a value that it lacked.
     first_gap: Event | None = None
     first_loss: Event | None = None
-    ends: dict[Cells, _Ends] = field(default_factory=dict)
+    ends: dict[BoxKey, _Ends] = field(default_factory=dict)
 
     def merge(self, other: "GapHistory") -> "GapHistory":
         firsts = [each for each in (self.first_present, other.first_present) if each is not None]
@@ -70,11 +69,11 @@ class GapHistory:
                 self.ends[cells] = later
         return self
 
-    def _note_change(self, before: Array, after: Array, step: int, cells: Cells) -> None:
+    def _note_change(self, before: Array, after: Array, step: int, cells: BoxKey) -> None:
         if (before & ~after).any():
             self.last_gain = max(self.last_gain, step)
         if (lost := after & ~before).any():
-            cell = boxes.index_in(_box_of(cells), np.unpackbits(lost.view(np.uint8)).argmax())
+            cell = boxes.index_in(boxes.of_key(cells), np.unpackbits(lost.view(np.uint8)).argmax())
             self.first_loss = _earliest(self.first_loss, (step, cell))
 
     def course(self, steps: int) -> Course:
@@ -101,19 +100,11 @@ class GapHistory:
         first, last = np.zeros(shape, bool), np.zeros(shape, bool)
         for cells, ends in self.ends.items():
             for whole, packed in (first, ends.first), (last, ends.last):
-                part = boxes.part(whole, _box_of(cells))
+                part = boxes.part(whole, boxes.of_key(cells))
                 part[...] = np.unpackbits(packed, count=part.size).reshape(part.shape)
         start, stop = next(iter(self.ends.values()))[:2]
-        self.ends = {_cells_of(boxes.whole(shape)): _Ends(start, stop, np.packbits(first), np.packbits(last))}
+        self.ends = {boxes.key_of(boxes.whole(shape)): _Ends(start, stop, np.packbits(first), np.packbits(last))}
         return self
-
-
-def _box_of(cells: Cells) -> Box:
-    return tuple(slice(*each) for each in cells)
-
-
-def _cells_of(box: Box) -> Cells:
-    return tuple([(side.start, side.stop) for side in box])
 
 
 @dataclass(slots=True)
@@ -154,7 +145,7 @@ class FollowGaps:
             _summarise(found, by_step, start, space)
             first, last = np.packbits(by_step[0]), np.packbits(by_step[-1])
         if (start, stop) != (0, self.steps):
-            found.ends[_cells_of(space)] = _Ends(start, stop, first, last)
+            found.ends[boxes.key_of(space)] = _Ends(start, stop, first, last)
         return found
 
 

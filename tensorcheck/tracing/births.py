@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorcheck.core import words
 from tensorcheck.tracing import functions
-from tensorcheck.tracing.events import Cause, Kind
+from tensorcheck.tracing.events import Birth, Cause, Kind
 from tensorcheck.tracing.masks import Masks
 from tensorcheck.tracing.values import Call, Operand, Values
 
@@ -80,6 +80,10 @@ def _cause_of_inf(call: Call, kind: Kind, numbers: Sequence[Any] | None, masks: 
         if any(number is not None and masks.holds(number) for number in lowest):
             return Cause.LITERAL
     return Cause.OVERFLOW
+
+
+def is_log_of_zero(birth: Birth) -> bool:
+    return birth.cause is Cause.POLE and birth.function in functions.LOGS_OF_ZERO
 
 
 def is_pole(function: str, numbers: Sequence[Any] | None) -> bool:

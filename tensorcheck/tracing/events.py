@@ -9,6 +9,7 @@ from tensorcheck.core.findings import Severity
 
 Phase = Literal["input", "forward", "backward", "optimizer"]
 Kind = Literal["nan", "+inf", "-inf"]
+KINDS: tuple[Kind, ...] = ("nan", "+inf", "-inf")
 
 _FIRST_HOPS, _LAST_HOPS = 3, 2
 

@@ -2,8 +2,8 @@
 
 from tensorcheck.core.dtypes import DTYPES
 from tensorcheck.core.findings import Severity
+from tensorcheck.tracing import births
 from tensorcheck.tracing.events import Birth, Cause, Kind, Priority, Sighting, Trail, Where
-from tensorcheck.tracing.functions import LOGS_OF_ZERO
 
 # The program may test such a value after it got there, so these are judged when it has ended.
 JUDGED_AT_EXIT = (Where.PYTHON, Where.PRINTED, Where.SAVED, Where.INTEGER)
@@ -61,7 +61,7 @@ def _severity_of_result(sighting: Sighting) -> Severity | None:
     is_infinite_loss = trail.is_computed_with and sighting.kind != "nan" and not sighting.is_in_array
     if trail.priority is Priority.GIVEN and not (trail.has_reached_gradient or is_infinite_loss):
         return "warning" if sighting.kind == "nan" and not _is_gap(trail) else None
-    is_log_of_zero = birth.cause is Cause.POLE and birth.function in LOGS_OF_ZERO and sighting.kind == "-inf"
+    is_log_of_zero = births.is_log_of_zero(birth) and sighting.kind == "-inf"
     return "warning" if is_log_of_zero and sighting.is_in_array and sighting.where is not Where.INTEGER else "error"
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorcheck.arrays import numerics
 from tensorcheck.arrays.numerics import twin
-from tensorcheck.core.boxes import Box, Shape, shape_of
+from tensorcheck.core.boxes import Box, BoxKey, Shape, key_of, of_key, shape_of
 from tensorcheck.core.dtypes import Array
 
 Axes = tuple[int, ...]  # A line is the values that share their indices on these axes.
@@ -23,11 +23,11 @@ _MAX_LISTED = 1000
 _SAFE_FLOAT64 = 1e140  # The squares of values beyond this, or under its inverse, need a wider type.
 
 
-class PartialSums(dict[tuple[Hashable, tuple[tuple[int, int], ...]], Array]):
+class PartialSums(dict[tuple[Hashable, BoxKey], Array]):
     """Sums over blocks, by a key and the box that they cover in that key's array. `merge` changes it in place."""
 
     def add(self, key: Hashable, box: Box, sums: Array) -> None:
-        self[key, tuple([(side.start, side.stop) for side in box])] = sums
+        self[key, key_of(box)] = sums
 
     def merge(self, other: "PartialSums") -> "PartialSums":
         for place, sums in other.items():
@@ -38,7 +38,7 @@ class PartialSums(dict[tuple[Hashable, tuple[tuple[int, int], ...]], Array]):
         parts = {ranges: sums for (own, ranges), sums in self.items() if own == key}
         whole = np.zeros(shape, np.result_type(float, *{sums.dtype for sums in parts.values()}))
         for ranges, sums in parts.items():
-            whole[tuple(slice(*each) for each in ranges)] += sums
+            whole[of_key(ranges)] += sums
         return whole
 
 

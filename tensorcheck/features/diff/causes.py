@@ -7,7 +7,8 @@ from tensorcheck.arrays.numerics.difference import Difference
 from tensorcheck.core import words
 from tensorcheck.core.selection import Selected
 from tensorcheck.core.tensor import Tensor
-from tensorcheck.features.diff.rules import Cause, Compared, wrong_lines_text
+from tensorcheck.features.diff.compared import Cause, Compared
+from tensorcheck.features.diff.rules import wrong_lines_text
 from tensorcheck.features.diff.values.layouts import LAYOUTS, Layout, describe, squeezed
 from tensorcheck.features.diff.values.pairing import layout_between
 from tensorcheck.features.diff.values.search import Index, Part

@@ -9,8 +9,8 @@ from tensorcheck.arrays.numerics.decode import NONFINITE_KINDS
 from tensorcheck.arrays.numerics.difference import Difference, Tolerance, difference, difference_around_gaps
 from tensorcheck.core.boxes import Box
 from tensorcheck.core.findings import Fate, Item, failed
+from tensorcheck.features.diff.compared import Compared
 from tensorcheck.features.diff.pair import BlockPair, PairedSource, SharedGap
-from tensorcheck.features.diff.rules import Compared
 from tensorcheck.features.diff.times import Times, are_comparable, difference_of_times
 from tensorcheck.measure import Engine, Failure
 from tensorcheck.measure.plan import Job

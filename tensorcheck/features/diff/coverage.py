@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tensorcheck.core.boxes import merged_ranges
 from tensorcheck.core.selection import Selected
-from tensorcheck.features.diff.rules import Compared, Unpaired
+from tensorcheck.features.diff.compared import Compared, Unpaired
 from tensorcheck.features.diff.values.layouts import Lines
 
 # Buffers that a model computes from its settings. One format stores them, and another does not.

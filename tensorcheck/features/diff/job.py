@@ -13,11 +13,12 @@ from tensorcheck.core.tensor import Labels
 from tensorcheck.features.diff import ties
 from tensorcheck.features.diff.causes import with_causes
 from tensorcheck.features.diff.compare import compare
+from tensorcheck.features.diff.compared import Compared, Unpaired
 from tensorcheck.features.diff.coverage import Coverage, bits_per_weight, is_implied
 from tensorcheck.features.diff.names import Side, match_by_name, prefix_advice
 from tensorcheck.features.diff.request import Request
 from tensorcheck.features.diff.results import Diff, DiffTotals, entry_of, relative_l2_of
-from tensorcheck.features.diff.rules import SAME_NONFINITE, Compared, ComparedLabels, Unpaired
+from tensorcheck.features.diff.rules import SAME_NONFINITE, ComparedLabels
 from tensorcheck.features.diff.settings import different_settings, unreadable_settings
 from tensorcheck.features.diff.times import are_comparable
 from tensorcheck.features.diff.values.consistency import departure, doubts, with_inconsistencies

@@ -11,7 +11,7 @@ from tensorcheck.core.errors import UsageError
 from tensorcheck.core.findings import Fate, Item, failed, having
 from tensorcheck.core.selection import Selected, Selection
 from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.features.diff.rules import Unpaired
+from tensorcheck.features.diff.compared import Unpaired
 from tensorcheck.inspection.inputs import Inputs, unmatched_includes, unselected_note
 
 MAX_NAMES_SEARCHED = 2000  # From each side, when looking for a prefix to suggest. More would only be slower.

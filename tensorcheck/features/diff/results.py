@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from tensorcheck.arrays.numerics.difference import Difference, Worst
 from tensorcheck.core.wide import Norm
-from tensorcheck.features.diff.rules import Compared, passing_tolerances
+from tensorcheck.features.diff.compared import Compared
+from tensorcheck.features.diff.rules import passing_tolerances
 
 
 class WorstValue(NamedTuple):

@@ -4,9 +4,9 @@ import math
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from tensorcheck.core.clock import span_text
 from tensorcheck.core.dtypes import Array
 from tensorcheck.core.findings import Finding, Kind, Rule
 from tensorcheck.core.packing import ENCODING_ATTRIBUTES
-from tensorcheck.core.selection import Selected, matches_any
 from tensorcheck.core.tensor import Labels, Tensor
+from tensorcheck.features.diff.compared import Cause, Compared, Unpaired
 from tensorcheck.features.diff.times import are_comparable
 from tensorcheck.features.diff.units import are_same_unit
 from tensorcheck.files.formats.common.rules import ATTRIBUTES, NONFINITE, OTHER_ATTRIBUTES, UNWRITTEN
@@ -30,13 +30,11 @@ from tensorcheck.inspection.value_rules import (
     unwritten_message,
     unwritten_reads_as_missing,
 )
-from tensorcheck.measure.valid_range import Outside
-from tensorcheck.policy import DiffRule, Policy, Tolerances, check
+from tensorcheck.policy import DiffRule, Policy, check
 
 if TYPE_CHECKING:
     from tensorcheck.arrays.numerics.difference import Difference
     from tensorcheck.arrays.numerics.lines import WrongLines
-    from tensorcheck.features.diff.values.layouts import Layout
 
 
 LOOSEST_SUGGESTION = 0.5  # A relative tolerance this large would let almost anything pass, so it is not suggested.
@@ -51,100 +49,6 @@ _CALENDAR_SYNONYMS = {
     "365_day": "noleap",
     "366_day": "all_leap",
 }
-
-
-class Unpaired(NamedTuple):
-    """A tensor that only one side has."""
-
-    name: str
-    selected: Selected
-    is_reference: bool  # Whether it is in B.
-    other_side: str  # The label of the side that lacks it.
-    values: int | None = None  # How many of its values are unpaired, if not all are.
-
-
-class Cause(NamedTuple):
-    name: str
-    text: str  # Empty if the finding says it all.
-
-
-class Compared(NamedTuple):
-    """A tensor of A, its counterpart in the reference B, and how they differ."""
-
-    name: str
-    a: Selected
-    b: Selected
-    other_side: str  # The label of B.
-    name_in_b: str
-    views: tuple[Tensor, Tensor]  # What is compared of the two: all, unless the layout says otherwise.
-    layout: "Layout | None" = None  # If they are matched by their values.
-    wrong_lines: "WrongLines | None" = None
-    keeps_line_norms: bool = False  # Whether its rows or its columns have the norms of the reference's.
-    cause: Cause | None = None
-    difference: "Difference | None" = None  # None if the shapes differ.
-    tolerances: Tolerances = Tolerances()
-    flag_tolerances: Tolerances = Tolerances()  # The part of `tolerances` that came from flags.
-    far_values: tuple[Outside, Outside] = (Outside(), Outside())  # Each side's values far outside its valid range.
-
-    @property
-    def all_names(self) -> list[str]:
-        return [self.name, *self.a.all_names, *self.b.all_names]
-
-    def matches(self, patterns: Sequence[str]) -> bool:
-        return any(matches_any(name, patterns) for name in self.all_names)
-
-    @property
-    def steps(self) -> list[str]:
-        """What its layout does."""
-        return self.layout.steps(self.a.tensor.shape, self.b.tensor.shape) if self.layout and self.difference else []
-
-    @property
-    def exceeds_l2_limit(self) -> bool:
-        limit = self.tolerances.max_rel_l2
-        return bool(self.difference and limit is not None and not self.difference.relative_l2 <= limit)
-
-    @property
-    def share_lost_to_rounding(self) -> float:
-        """The error as a share of the norm, if the pair passes only as the default tolerance allows one rounding.
-
-        One rounding can turn all of a tensor's small values into zeros. With a tolerance from the user, this is 0.
-        """
-        found = self.difference
-        if not found or found.over.total or self.tolerances != Tolerances():
-            return 0
-        return min(found.relative_l2, found.error.relative_to(found.own))
-
-    @property
-    def differs(self) -> bool:
-        return (
-            not self.difference
-            or bool(self.difference.total or self.cause)
-            or self.has_wrong_lines
-            or self.exceeds_l2_limit
-            or self.row_lengths_differ
-            or self.share_lost_to_rounding > WIPED_SHARE
-        )
-
-    @property
-    def has_wrong_lines(self) -> bool:
-        """Whether they fail it. Without a limit on the norm, other tolerances judge each of their values."""
-        return self.wrong_lines is not None and self.tolerances.max_rel_l2 is not None
-
-    @property
-    def row_lengths_differ(self) -> bool:
-        return self.a.tensor.row_lengths != self.b.tensor.row_lengths
-
-    def finding(self, rule: Rule, message: str, **details: Any) -> Finding:
-        return rule.finding(self.a.file.path, self.name, message, other_names=self.all_names, **details)
-
-    def explained(self, message: str) -> str:
-        """A message on how it differs, after the cause and the part of it that this is about."""
-        if self.cause and self.cause.text:
-            message = f"{self.cause.text}: {message}"
-        cut = self.layout.cuts[0] if self.layout and self.layout.cuts else None
-        if cut and cut.is_part:
-            return f"in its {cut}, which should hold {self.name_in_b}, {message}"
-        return message if self.name_in_b == self.name else f"compared with {self.name_in_b}, {message}"
 
 
 class ComparedLabels(NamedTuple):
@@ -294,7 +198,7 @@ def relative_l2(pair: Compared, policy: Policy) -> Iterator[Finding]:
 
 def wrong_lines_text(lines: "WrongLines", pair: Compared) -> str:
     """As in "rows 3 to 5 and 9 are zero"."""
-    rank, cut = len(pair.views[0].shape), pair.layout.cuts[0] if pair.layout and pair.layout.cuts else None
+    rank, cut = len(pair.views[0].shape), pair.cut
     if len(lines.axes) > 1:
         noun, places = "row", [words.index(index) for index in lines.first]
     else:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from tensorcheck.core import words
+from tensorcheck.features.diff.compared import Compared
 from tensorcheck.features.diff.coverage import bits_per_weight
 from tensorcheck.features.diff.families import family_of
 from tensorcheck.features.diff.results import Diff, DiffEntry, DiffTotals, WorstValue, relative_l2_of
-from tensorcheck.features.diff.rules import Compared
+from tensorcheck.policy import Tolerances
 from tensorcheck.report import Report, tensor_table
 from tensorcheck.report.page import BLANK, Column, Page, Span, Table, View, ViewOptions, dim, first, line, more, row
 
@@ -57,8 +58,12 @@ def _worst_error(compared: Sequence[Compared]) -> str:
         return f"worst relative L2 error {words.percent(error, 1)}, limit {words.percent(limit, 1)}"
     if by_value := [(given, found) for given, found in errors if given.is_per_element]:
         given, found = max(by_value, key=lambda item: item[1].absolute.error)
-        return f"worst error {found.absolute.error:.3g}, within atol {given.atol or 0:g} and rtol {given.rtol or 0:g}"
+        return f"worst error {found.absolute.error:.3g}, within {_atol_and_rtol(given)}"
     return f"worst relative L2 error {words.percent(max(each.relative_l2 for _, each in errors), 1)}, from rounding"
+
+
+def _atol_and_rtol(given: Tolerances) -> str:
+    return f"atol {given.atol or 0:g} and rtol {given.rtol or 0:g}"
 
 
 def _layouts_undone(compared: Sequence[Compared]) -> str:
@@ -105,7 +110,7 @@ def coverage(report: Report[Diff], compared: Sequence[Compared]) -> Page:
 def _element_limits(compared: Sequence[Compared]) -> str:
     """The tolerances for single values. A limit on the relative L2 error is in the line of `_overall`."""
     limits = (
-        f"atol {given.atol or 0:g} and rtol {given.rtol or 0:g}" if given.is_per_element else _DEFAULT_LIMIT
+        _atol_and_rtol(given) if given.is_per_element else _DEFAULT_LIMIT
         for given in dict.fromkeys(pair.tolerances for pair in compared)
         if given.is_per_element or given.max_rel_l2 is None
     )

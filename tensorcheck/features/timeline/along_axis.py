@@ -54,8 +54,7 @@ class AxisGatherer(Gatherer):
         self.axis, self.keys = axis, TensorKeys(joins_unnamed_tensors=False)
         self._next_position: dict[str, int] = {}  # For each key, the position after its last step so far.
 
-    def add(self, checkpoint: CheckpointFiles, *, is_only_checkpoint: bool) -> None:
-        inputs = checkpoint.open(self.policy.selection, self.engine)
+    def add(self, checkpoint: CheckpointFiles, inputs: Inputs, *, is_only_checkpoint: bool) -> None:
         tensors, path = [each.tensor for each in inputs.selected()], checkpoint.paths[0]
         step_axes = _step_axes(tensors, self.axis)
         length = max((tensor.shape[axis] for tensor, axis in step_axes.items()), default=0)
@@ -146,7 +145,7 @@ class AxisGatherer(Gatherer):
         if not (tensor.size and (nonfinite_finding or tensor.dtype.inexact)):
             return
         series = self.run.series_for(key, examined, tensor.size // step_count)
-        missing = slices.count_of(Figure.MISSING, *([Figure.NAN] if self.nan_is_gap(examined) else []))
+        missing = slices.count_of(Figure.MISSING, *([Figure.NAN] if examined.each.tensor.nan_is_fill else []))
         unwritten = series.size - slices.stored
         if examined.forbidden:
             nonfinite = _count_kinds(slices, examined.forbidden.kinds)

@@ -16,7 +16,7 @@ from tensorcheck.files.formats.common.rules import NONFINITE, STOPS_EARLY
 from tensorcheck.inspection.coordinates import describe_index
 from tensorcheck.inspection.examine import Examined
 from tensorcheck.inspection.gap_rule import can_be_followed
-from tensorcheck.inspection.value_rules import SPREADING, spreading_message
+from tensorcheck.inspection.value_rules import NAN_FILL_HINT, SPREADING, spreading_message
 from tensorcheck.measure import gaps
 from tensorcheck.measure.gaps import Course, FollowGaps, GapHistory
 from tensorcheck.policy import Policy
@@ -122,5 +122,5 @@ def _spreading(followed: _Followed) -> tuple[_Place, Finding]:
 
 
 def _moving(place: _Place) -> tuple[_Place, Finding]:
-    hint = "NaN is its declared fill value: if these are gaps and not a blow-up, pass --allow-fill"
-    return place, NONFINITE.finding(place.file, place.name, f"first NaN at {place.words}", hint=hint, kinds=["nan"])
+    message = f"first NaN at {place.words}"
+    return place, NONFINITE.finding(place.file, place.name, message, hint=NAN_FILL_HINT, kinds=["nan"])

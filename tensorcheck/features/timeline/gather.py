@@ -34,8 +34,7 @@ class Gatherer:
         self.keys = TensorKeys(joins_unnamed_tensors=True)
         self.gaps = GapFollower(self.run)  # It judges the declared gaps, which no one checkpoint's scan can.
 
-    def add(self, checkpoint: CheckpointFiles, *, is_only_checkpoint: bool) -> None:
-        inputs = checkpoint.open(self.policy.selection, self.engine)
+    def add(self, checkpoint: CheckpointFiles, inputs: Inputs, *, is_only_checkpoint: bool) -> None:
         scanned = scan(inputs, self.policy, self.engine)
         self.run.add_inventory(checkpoint.paths[0], inputs, scanned)
         if is_only_checkpoint and len(inputs.files) == 1 and (groups := step_groups(scanned.examined)):
@@ -94,7 +93,11 @@ class Gatherer:
             self.gaps.add(key, examined, position)
             if tensor.dtype.inexact or finding:
                 series = run.series_for(key, examined, tensor.size)
-                gaps = stats.missing + examined.entries[0].unwritten + (stats.nan if self.nan_is_gap(examined) else 0)
+                gaps = (
+                    stats.missing
+                    + examined.entries[0].unwritten
+                    + (stats.nan if examined.each.tensor.nan_is_fill else 0)
+                )
                 nonfinite = max(stats.nonfinite, 1) if finding else 0
                 series.add(Location(position, checkpoint, file.path, tensor.name), stats, nonfinite, gaps)
             if finding:
@@ -125,10 +128,6 @@ class Gatherer:
         scanned = scan(inputs._replace(selection=selection), self.policy._replace(allow_fill=allow_fill), self.engine)
         self.run.add_inventory(paths[0], inputs, scanned)
         return [finding for finding in scanned.report.findings if finding.rule is not UNKNOWN_DATA]
-
-    def nan_is_gap(self, examined: Examined) -> bool:
-        """Whether the tensor's NaN values count as missing data, and not as failures."""
-        return examined.each.tensor.nan_is_fill
 
     def check_assertion(self, position: int, key: str | None, result: MatchedRule | MatchedTensor) -> None:
         """Judges an --assert at one position, for the tensor with this key, or with None for the whole checkpoint."""

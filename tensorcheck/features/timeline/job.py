@@ -36,14 +36,16 @@ def run(request: Request, runtime: Runtime) -> Report[Timeline]:
         files = checkpoints_at([locations.location(path) for path in paths], policy.selection.exclude_files)
     else:
         files = checkpoints_in_memory(request.source, has_step_axis=request.axis is not None)
-    axis = request.axis
-    if axis is None and paths and len(files.checkpoints) == 1:
-        axis = only_time_axis(files.checkpoints[0].open(policy.selection, engine))
-    gatherer = (
-        Gatherer(policy, assertions, engine) if axis is None else AxisGatherer(policy, assertions, engine, str(axis))
-    )
+    if request.axis is None:
+        gatherer = Gatherer(policy, assertions, engine)
+    else:
+        gatherer = AxisGatherer(policy, assertions, engine, str(request.axis))
+    is_only_checkpoint = len(files.checkpoints) == 1
     for checkpoint in files.checkpoints:
-        gatherer.add(checkpoint, is_only_checkpoint=len(files.checkpoints) == 1)
+        inputs = checkpoint.open(policy.selection, engine)
+        if is_only_checkpoint and paths and request.axis is None and (axis := only_time_axis(inputs)):
+            gatherer = AxisGatherer(policy, assertions, engine, axis)
+        gatherer.add(checkpoint, inputs, is_only_checkpoint=is_only_checkpoint)
         runtime.files.close_handles()  # A job that is still running must be able to free the disk of old checkpoints.
     return _judge_run(gatherer, files, policy, engine).shown_with(VIEW)
 

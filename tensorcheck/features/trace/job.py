@@ -101,11 +101,12 @@ def _run_program(program: Program, journals: Journals) -> str:
     )
     with _passing_on_signals(process):
         _wait(process, journals)
-    own = [journal for journal in journals.read() if journal.process == process.pid]
+    found = journals.read()
+    own = [journal for journal in found if journal.process == process.pid]
     if not own:
         return "the tracer could not be loaded into the program"
     main, status = own[-1], process.returncode
-    if any(journal.was_stopped for journal in journals.read()) or main.was_explained:
+    if any(journal.was_stopped for journal in found) or main.was_explained:
         return ""
     if main.was_interrupted:
         return "the program was interrupted"

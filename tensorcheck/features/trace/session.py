@@ -106,14 +106,15 @@ class Session:
         self.tracer.backends.append(backend)
 
     def _attach_pytorch(self, torch: ModuleType, *, is_late: bool) -> None:
-        from tensorcheck.tracing.pytorch.backend import PyTorch
-        from tensorcheck.tracing.pytorch.guard.backend import Guard
+        request = self.settings.request
+        if request.guard:
+            from tensorcheck.tracing.pytorch.guard.backend import Guard
 
-        if self.settings.request.guard:
-            return self._attach(Guard(self.tracer, self._host, is_late=is_late))
-        return self._attach(
-            PyTorch(self.tracer, self._host, fill_empty=self.settings.request.fill_empty, is_late=is_late)
-        )
+            self._attach(Guard(self.tracer, self._host, is_late=is_late))
+        else:
+            from tensorcheck.tracing.pytorch.backend import PyTorch
+
+            self._attach(PyTorch(self.tracer, self._host, fill_empty=request.fill_empty, is_late=is_late))
 
     def _attach_jax(self, jax: ModuleType) -> None:
         from tensorcheck.tracing.jax.backend import Jax

@@ -16,7 +16,7 @@ from tensorcheck.core.source import Source
 from tensorcheck.core.tensor import Encoded, Tensor
 from tensorcheck.files.encodings.model import NO_SCHEME, Scheme, values_of
 from tensorcheck.files.encodings.sources import Factors, Gathered
-from tensorcheck.files.formats.common.views import Mapped, Reshaped
+from tensorcheck.files.formats.common.views import Mapped, in_shape
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # AWQ's column for each 4-bit field of a word, from the lowest bits up.
 
@@ -121,7 +121,7 @@ def factors_for(
     """
     grid, hints = _grid_of_scales(shape, scales.shape), scheme.blocks
     require(zeros is None or math.prod(zeros.shape) == math.prod(grid))
-    sources = [source if source.shape == grid else Reshaped(source, grid) for source in (scales, zeros) if source]
+    sources = [in_shape(source, grid) for source in (scales, zeros) if source]
     columns = None if groups is None else values_of(groups)
     if columns is not None and not np.all(columns == -1):
         require(len(columns) == shape[-1] and columns.min() >= 0 and columns.max() < grid[-1])

@@ -19,7 +19,7 @@ from tensorcheck.core.tensor import ReadOptions, Tensor, TensorFile
 from tensorcheck.files.formats.common import check_fits, checked_shape, isolate_failure
 from tensorcheck.files.formats.common.chunked import COrderSource
 from tensorcheck.files.formats.common.strided import Strided
-from tensorcheck.files.formats.common.views import Reshaped
+from tensorcheck.files.formats.common.views import in_shape
 from tensorcheck.files.storage import Region
 from tensorcheck.files.storage.opened import kept_open
 
@@ -110,7 +110,7 @@ def _source_of(region: Region, number: int) -> Source:
     source = _Segments(region, number)
     if math.prod(source.shape) != math.prod(shape):
         raise ReadError("truncated or corrupt: its pages do not make up the shape that it declares")
-    return source if source.shape == shape else Reshaped(source, shape)
+    return in_shape(source, shape)
 
 
 class _Segments(COrderSource):

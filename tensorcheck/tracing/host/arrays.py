@@ -12,9 +12,8 @@ import numpy as np
 
 from tensorcheck.arrays import numerics
 from tensorcheck.core.dtypes import FLOAT16, FLOAT32, FLOAT64, Array
-from tensorcheck.tracing.events import Kind
+from tensorcheck.tracing.events import KINDS, Kind
 
-KINDS: tuple[Kind, ...] = ("nan", "+inf", "-inf")
 SCALARS = (float, complex, np.inexact)
 
 _DEEPEST = 6  # Containers are searched this deep,

@@ -232,9 +232,7 @@ def _latest_kind(trail: Trail) -> Kind:
 
 def _is_mask(trail: Trail) -> bool:
     """Whether an Inf is meant: it is a literal or an input, or a log of zero whose warning was switched off."""
-    birth = trail.birth
-    is_log_of_zero = birth.cause is Cause.POLE and birth.function in functions.LOGS_OF_ZERO
-    return trail.priority < Priority.COMPUTED or (is_log_of_zero and birth.is_expected)
+    return trail.priority < Priority.COMPUTED or (births.is_log_of_zero(trail.birth) and trail.birth.is_expected)
 
 
 def _suspects(operation: Operation, sources: Sequence[_Source], kind: Kind) -> list[list[_Source]]:

@@ -171,11 +171,11 @@ class Jax(Backend):
             return not floats or bool(_all_finite(floats))
 
     def _explain(self, name: str, results: Sequence[Any], call: _Captured | None) -> None:
-        scope, inputs = Scope().within(private.current_source(), name), list[Value]()
+        scope, inputs = _scope_of_call(name), list[Value]()
         explained: Sequence[Value] = ()
         with self._unobserved():
             with suppress(*_CANNOT_REPLAY):
-                inputs = [self._replay.value_of(each, scope) for each in call.arguments] if call else []
+                inputs = self._replay.values_of(call.arguments, scope) if call else []
                 if call and may_repeat(call.jaxpr):
                     explained = self._replay.explain(call.jaxpr, inputs, results, scope)
             for position, result in enumerate(results):
@@ -186,7 +186,7 @@ class Jax(Backend):
     def _note_arguments(self, name: str, arguments: Any, *, is_step: bool) -> None:
         test = tested_by(name)
         for found in self._found_in(arguments) if test or is_step else ():
-            if test and is_the_programs_test(Scope().within(private.current_source(), name)):
+            if test and is_the_programs_test(_scope_of_call(name)):
                 self.tracer.value_tested(found, test)
             elif is_step and found.trail.has_reached_gradient:  # An earlier step has put it into the weights.
                 self.tracer.sighted(self.tracer.sighting(found, Where.PARAMETER))
@@ -202,12 +202,10 @@ class Jax(Backend):
         if (probe := self._probes[call.jaxpr]) is None:
             self._unguarded[function] = None
             return
-        scope = Scope().within(private.current_source(), name)
+        scope = _scope_of_call(name)
         with self._unobserved(), suppress(*_CANNOT_REPLAY):
-            tested = self._replay.call(probe, [self._replay.value_of(each, scope) for each in call.arguments], scope)
-            for found in (
-                found for each in tested if each.labels for found in self.blame.found_in_operand(each.operand)
-            ):
+            tested = self._replay.call(probe, self._replay.values_of(call.arguments, scope), scope)
+            for found in self._replay.found_in(tested):
                 if found.trail.priority is Priority.COMPUTED or found.trail.has_reached_gradient:
                     learning.gradients_spoiled(self.tracer.sighting(found, Where.WASTED_STEPS))
 
@@ -220,11 +218,9 @@ class Jax(Backend):
     def _check_casts(self, name: str, call: _Captured | None) -> None:
         """An integer shows no NaN that it was made of. To replay every call for that would cost too much."""
         if call and may_repeat(call.jaxpr) and casts_to_integer(call.jaxpr.jaxpr):
-            scope = Scope().within(private.current_source(), name)
+            scope = _scope_of_call(name)
             with self._unobserved(), suppress(*_CANNOT_REPLAY):
-                self._replay.interpret(
-                    call.jaxpr, [self._replay.value_of(each, scope) for each in call.arguments], scope
-                )
+                self._replay.interpret(call.jaxpr, self._replay.values_of(call.arguments, scope), scope)
 
     def _is_in_backward_pass(self) -> bool:
         return "transpose(" in str(private.current_source().name_stack)
@@ -238,6 +234,10 @@ class Jax(Backend):
         if is_step:
             self.tracer.backward_ended()
         return result
+
+
+def _scope_of_call(name: str) -> Scope:
+    return Scope().within(private.current_source(), name)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Runs a jaxpr again, equation by equation and into its loops and branches, to give its NaN and Inf their trails."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -89,6 +89,12 @@ class Replay:
             return Value(array, self.blame.entering(Operand(np.asarray(array), labels), at).labels)
         operand = self.blame.operand(Held(array), at)
         return Value(array, (operand if isinstance(array, jax.Array) else self.blame.entering(operand, at)).labels)
+
+    def values_of(self, arguments: Sequence[Any], scope: Scope) -> list[Value]:
+        return [self.value_of(each, scope) for each in arguments]
+
+    def found_in(self, values: Sequence[Value]) -> Iterator[Found]:
+        return (found for each in values if each.labels for found in self.blame.found_in_operand(each.operand))
 
     def explain(self, closed: Any, inputs: Sequence[Value], results: Sequence[Any], scope: Scope) -> list[Value]:
         """For the results of a compiled run."""
@@ -183,7 +189,7 @@ class Replay:
             return Cause.LITERAL
 
         def inherited(kind: Kind) -> Trail | None:
-            given = (found for each in inputs if each.labels for found in self.blame.found_in_operand(each.operand))
+            given = self.found_in(inputs)
             passes_on = kind == "nan" and cause(kind) is Cause.INVALID
             return next((found.trail for found in given if passes_on and found.kind == "nan"), None)
 
@@ -217,7 +223,7 @@ class Replay:
         test, tracer = tested_in(equation), self.blame.tracer
         if not (is_the_programs_test(own()) if test else is_cast_to_integer(equation)):
             return
-        for found in (found for each in inputs if each.labels for found in self.blame.found_in_operand(each.operand)):
+        for found in self.found_in(inputs):
             if test:
                 self._note_test(found, test)
             elif not (site := own().site).library:

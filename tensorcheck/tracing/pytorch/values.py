@@ -11,12 +11,10 @@ import torch
 
 from tensorcheck.arrays import numerics
 from tensorcheck.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from tensorcheck.tracing.events import Kind
+from tensorcheck.tracing.events import KINDS, Kind
 from tensorcheck.tracing.marks import Marks
 from tensorcheck.tracing.pytorch import private
 from tensorcheck.tracing.values import Mask, Values, View
-
-KINDS: tuple[Kind, ...] = ("nan", "+inf", "-inf")
 
 _TESTS = {"nan": torch.isnan, "+inf": torch.isposinf, "-inf": torch.isneginf}
 # The width, and the largest finite bit pattern.

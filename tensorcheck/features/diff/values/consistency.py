@@ -4,8 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from tensorcheck.features.diff.compared import Cause, Compared
 from tensorcheck.features.diff.families import Families, family_of
-from tensorcheck.features.diff.rules import Cause, Compared, Doubt
+from tensorcheck.features.diff.rules import Doubt
 from tensorcheck.features.diff.values.layouts import LAYOUTS, squeezed
 from tensorcheck.features.diff.values.modules import swapped_in_a_graph
 from tensorcheck.features.diff.values.sketch import Sketches
@@ -86,14 +87,12 @@ def _odd_biases(pairs: Sequence[Compared], sketches: Sketches) -> Iterator[tuple
     }
     for (*module, is_bias), bias in modules.items():
         weight = modules.get((module[0], module[1], False))
-        is_varied = (
-            any(len(set(values.tolist())) > 1 for values in sketches[bias.b.tensor].profiles.values())
-            if is_bias
-            else False
-        )
-        if weight and is_varied and _head_of(bias) != _head_of(weight):
+        profiles = sketches[bias.b.tensor].profiles.values()
+        if not (is_bias and weight and any(len(set(values.tolist())) > 1 for values in profiles)):
+            continue
+        if _head_of(bias) != _head_of(weight):
             yield bias, departure("rotary", bias.steps, "its weight")
-        elif weight and is_varied and _starts_of(bias) != _starts_of(weight):
+        elif _starts_of(bias) != _starts_of(weight):
             yield bias, Cause("part", "it is fused in another order than its weight")
 
 

@@ -13,7 +13,7 @@ from tensorcheck.core.boxes import Box, Shape
 from tensorcheck.core.dtypes import FLOAT32, FLOAT64, Array, DType
 from tensorcheck.core.source import Fetcher, Source
 from tensorcheck.core.tensor import Tensor
-from tensorcheck.files.formats.common.views import Mapped, Reshaped, Transposed
+from tensorcheck.files.formats.common.views import Mapped, Reshaped, Transposed, in_shape
 
 # By the names in the report, what a tensor is in each.
 LAYOUTS = {
@@ -73,6 +73,10 @@ class Layout(NamedTuple):
     offset: int = 0  # A - B, for a norm that is stored plus one.
     axes: Shape | None = None  # B's axes in A's order, without those of length 1.
 
+    @property
+    def swaps_rows_and_columns(self) -> bool:
+        return bool(self.cuts and self.cuts[0].lines.axis != self.cuts[1].lines.axis)
+
     def flipped(self) -> "Layout":
         """With A and B in each other's place."""
         axes = self.axes and tuple(np.argsort(self.axes).tolist())
@@ -93,7 +97,7 @@ class Layout(NamedTuple):
         done |= {"rotary": bool(self.head), "offset": bool(self.offset)}
         if self.cuts:
             of_a, of_b = self.cuts
-            done["transposed"], done["reshaped"] = of_a.lines.axis != of_b.lines.axis, len(a) != len(b)
+            done["transposed"], done["reshaped"] = self.swaps_rows_and_columns, len(a) != len(b)
             done["part"] = of_a.is_part or of_b.is_part
             done["padded"] = (of_a.length, of_a.lines.width) != (of_b.length, of_b.lines.width)
         return [name for name, is_done in done.items() if is_done]
@@ -126,12 +130,12 @@ def aligned(a: Tensor, b: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         of_a, of_b = layout.cuts
         length, width = max(of_a.length, of_b.length), max(of_a.lines.width, of_b.lines.width)
         in_a, in_b = _cut_out(a.source, of_a, length, width, 0), _cut_out(b.source, of_b, length, width, layout.head)
-        in_b = in_b if of_a.lines.axis == of_b.lines.axis else Transposed(in_b)
+        in_b = Transposed(in_b) if layout.swaps_rows_and_columns else in_b
         if width == 1:
             in_a, in_b = Reshaped(in_a, (length,)), Reshaped(in_b, (length,))
     else:
-        in_b = Transposed(_shaped(b.source, squeezed(b.shape)), layout.axes) if layout.axes else b.source
-        in_a, in_b = a.source, _shaped(in_b, a.shape)
+        in_b = Transposed(in_shape(b.source, squeezed(b.shape)), layout.axes) if layout.axes else b.source
+        in_a, in_b = a.source, in_shape(in_b, a.shape)
     a, b = _with_source(a, in_a), _with_source(b, in_b)
     if not (a.dtype.inexact and b.dtype.inexact):  # Indices that are off by one are wrong.
         return a, b
@@ -148,16 +152,12 @@ def describe(layout: Layout, a: Shape, b: Shape) -> str:
     return words.listing([texts[step] for step in layout.steps(a, b)])
 
 
-def _shaped(source: Source, shape: Shape) -> Source:
-    return source if source.shape == shape else Reshaped(source, shape)
-
-
 def _with_source(tensor: Tensor, source: Source) -> Tensor:
     return tensor if source is tensor.source else replace(tensor, source=source, gaps=None)
 
 
 def _cut_out(source: Source, cut: Cut, length: int, width: int, head: int) -> Source:
-    source, lines = _shaped(source, cut.lines.matrix), cut.lines
+    source, lines = in_shape(source, cut.lines.matrix), cut.lines
     if cut.is_part or head or length > cut.length:
         source = _Picked(source, lines.axis, cut.start, cut.length, length, head)
     return _Picked(source, 1 - lines.axis, 0, lines.width, width, 0) if width > lines.width else source

@@ -7,7 +7,7 @@ from tensorcheck.core.boxes import Shape
 from tensorcheck.core.errors import ReadError
 from tensorcheck.core.selection import Selected
 from tensorcheck.core.tensor import Tensor, TensorFile
-from tensorcheck.features.diff.rules import Cause, Compared
+from tensorcheck.features.diff.compared import Cause, Compared
 from tensorcheck.features.diff.values.layouts import Layout
 from tensorcheck.features.diff.values.search import distance_in, is_sure
 from tensorcheck.features.diff.values.sketch import Sketches

@@ -243,7 +243,7 @@ class _Pairing:
         left = defaultdict(list)
         for name in self._unused_in_b():
             left[self.b.tensors[name].size].append(name)
-        usual = Counter(self._is_transposed(plan[0].layout) for plan in self.plans.values() if plan[0].layout.cuts)
+        usual = Counter(plan[0].layout.swaps_rows_and_columns for plan in self.plans.values() if plan[0].layout.cuts)
         for name in [*self._unmatched_in_a(), *self._second_copies()]:
             tensor, layer = self.a.tensors[name], self.a.families.layers[name]
             others = left[tensor.size] if tensor.role != "constant" else []
@@ -260,10 +260,6 @@ class _Pairing:
                 best = max(guesses, key=lambda part: self._likeness(name, part, usual[True] > usual[False]))
                 self.plans[name] = [best]
                 others.remove(best.name)
-
-    @staticmethod
-    def _is_transposed(layout: Layout) -> bool:
-        return bool(layout.cuts and layout.cuts[0].lines.axis != layout.cuts[1].lines.axis)
 
     def _untied_matrices(self) -> list[str]:
         return [name for name, layer in self.b.families.layers.items() if layer is None]
@@ -285,7 +281,7 @@ class _Pairing:
         """A scaled tensor still points the same way."""
         own, theirs = (_normalized(each) for each in (self.a.sketches[name], self.b.sketches[part.name]))
         gap = distance_in(part.layout, own, theirs)
-        is_usual = self._is_transposed(part.layout) == is_usually_transposed
+        is_usual = part.layout.swaps_rows_and_columns == is_usually_transposed
         return -min(gap, 1.0), SequenceMatcher(None, name, part.name).ratio(), is_usual
 
 

@@ -107,3 +107,8 @@ class Reshaped(Source):
             out = np.empty(boxes.shape_of(box), run.dtype) if out is None else out
             out[boxes.within(piece, box)] = values
         return np.asarray(out)
+
+
+def in_shape(source: Source, shape: Shape) -> Source:
+    """A source that has the shape already keeps its own blocks."""
+    return source if source.shape == shape else Reshaped(source, shape)

@@ -86,25 +86,25 @@ class Parquet(Table):
 
     def batches(self, leaf: Leaf, part: int, rows: int) -> Iterator[Any]:
         with _source(self.region) as source:
-            file = pq.ParquetFile(
-                source,
-                metadata=_parquet_metadata(self.region),
-                buffer_size=_PAGE_BUFFER_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            # By its number, since a path is ambiguous if names have dots. The text beside a nested leaf is not read.
-            for batch in file.reader.iter_batches(rows, [part], [leaf.number], use_threads=False):
-                yield batch.column(0)
+            yield from self._read(source, leaf, part, rows)
+
+    def _read(self, source: Any, leaf: Leaf, part: int, rows: int) -> Iterator[Any]:
+        file = pq.ParquetFile(
+            source,
+            metadata=_parquet_metadata(self.region),
+            buffer_size=_PAGE_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        # By its number, since a path is ambiguous if names have dots. The text beside a nested leaf is not read.
+        for batch in file.reader.iter_batches(rows, [part], [leaf.number], use_threads=False):
+            yield batch.column(0)
 
     def counts(self, leaf: Leaf, part: int) -> Counts | None:
-        metadata = _parquet_metadata(self.region)
         # On corrupt metadata pyarrow's reader raises, but the calls below abort the process. So the reader goes first.
         with suppress(_NoValues.Asked):
-            file = pq.ParquetFile(
-                _NoValues(self.region.size), metadata=metadata, buffer_size=_PAGE_BUFFER_BYTES, pre_buffer=False
-            )
-            next(file.reader.iter_batches(1, [part], [leaf.number], use_threads=False), None)
+            next(self._read(_NoValues(self.region.size), leaf, part, 1), None)
+        metadata = _parquet_metadata(self.region)
         chunk = metadata.row_group(part).column(leaf.number)
         if chunk.physical_type != metadata.schema.column(leaf.number).physical_type:
             raise ReadError("corrupt: a row group gives the column another type than the schema does")

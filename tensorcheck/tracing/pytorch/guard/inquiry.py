@@ -11,9 +11,9 @@ import torch
 from tensorcheck.tracing.events import Birth, Cause, Found, Phase, Priority, Replayed, Sighting, Site, Trail, Where
 from tensorcheck.tracing.identity import ByIdentity
 from tensorcheck.tracing.pytorch import private, values
-from tensorcheck.tracing.pytorch.guard.peaks import bad_among
+from tensorcheck.tracing.pytorch.guard.peaks import bad_among, has_nonfinite
 from tensorcheck.tracing.pytorch.guard.ranks import has_other_ranks
-from tensorcheck.tracing.pytorch.guard.replay import Replay, has_nonfinite, leaving_no_trace
+from tensorcheck.tracing.pytorch.guard.replay import Replay, leaving_no_trace
 from tensorcheck.tracing.pytorch.guard.tape import Entry
 from tensorcheck.tracing.pytorch.state import ProgramState
 from tensorcheck.tracing.pytorch.values import TorchValues

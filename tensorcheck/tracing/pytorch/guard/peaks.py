@@ -62,3 +62,7 @@ def bad_among(named: Iterable[tuple[str, Any]], *, may_be_masked: bool = False) 
     named = list(named)
     groups = [Peaks().add([tensor], may_be_masked=may_be_masked) for _, tensor in named]
     return [each for each, is_bad in zip(named, are_bad(groups), strict=True) if is_bad]
+
+
+def has_nonfinite(tensors: Iterable[Any], *, may_be_masked: bool = False) -> bool:
+    return bool(bad_among((("", each) for each in tensors), may_be_masked=may_be_masked))

@@ -9,7 +9,7 @@ import torch
 from tensorcheck.tracing.blame import Blame
 from tensorcheck.tracing.events import Site
 from tensorcheck.tracing.pytorch import private, values
-from tensorcheck.tracing.pytorch.guard.peaks import bad_among
+from tensorcheck.tracing.pytorch.guard.peaks import has_nonfinite
 from tensorcheck.tracing.pytorch.guard.tape import Entry, Given, Made, RandomState, tensors_of, with_leaves
 from tensorcheck.tracing.pytorch.modules import unwrapped
 from tensorcheck.tracing.pytorch.values import TorchValues
@@ -145,7 +145,3 @@ def leaving_no_trace(
             for (owner, name, buffer), before in zip(buffers, kept, strict=True):
                 buffer.data.copy_(before)  # Through `data`, so that a graph which has saved it stays valid.
                 setattr(owner, name, buffer)
-
-
-def has_nonfinite(tensors: Iterable[Any], *, may_be_masked: bool = False) -> bool:
-    return bool(bad_among((("", each) for each in tensors), may_be_masked=may_be_masked))
